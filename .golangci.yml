@@ -1,0 +1,10 @@
+version: "2"
+run:
+  build-tags: [rxe, nccl, netns]
+linters:
+  default: standard
+  enable: [errorlint, misspell, nolintlint, unconvert]
+  exclusions:
+    presets: [std-error-handling]
+formatters:
+  enable: [gofmt]
