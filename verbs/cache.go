@@ -1,0 +1,153 @@
+package verbs
+
+import (
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"keel/internal/errs"
+	"keel/internal/ledger"
+)
+
+// Cache shares registrations among those who use the same pages in the same
+// way. An entry lasts only while it is leased, and serves only the very same
+// pages, so it cannot outlive the mapping behind it. The zero Cache is ready.
+type Cache struct {
+	mu      sync.Mutex
+	entries map[cacheKey]*cacheEntry
+}
+
+type cacheKey struct {
+	addr        Addr
+	size        uint64
+	access      Access
+	gpu, dmabuf bool
+}
+
+type cacheEntry struct {
+	leases int // guarded by Cache.mu
+
+	// mu is held while registering, which can take seconds.
+	mu     sync.Mutex
+	mrs    map[*PD]*sharedMR
+	kept   *DMABuf
+	ledger *ledger.Ledger // counts kept
+}
+
+type sharedMR struct {
+	*MR
+	leases int
+}
+
+// Lease is one user's share of some memory's registrations. It is not safe for
+// concurrent use.
+type Lease struct {
+	cache  *Cache
+	key    cacheKey
+	entry  *cacheEntry
+	memory Memory
+	held   map[*PD]*MR
+}
+
+// Lease returns a lease on m that is not yet registered anywhere.
+func (c *Cache) Lease(m Memory, access Access) *Lease {
+	pages := m.Pages()
+	key := cacheKey{pages.Addr, pages.Size, access, m.GPU, m.DMABuf != nil}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.entries == nil {
+		c.entries = map[cacheKey]*cacheEntry{}
+	}
+	entry := c.entries[key]
+	if entry == nil {
+		entry = &cacheEntry{mrs: map[*PD]*sharedMR{}}
+		c.entries[key] = entry
+	}
+	entry.leases++
+	return &Lease{c, key, entry, m, map[*PD]*MR{}}
+}
+
+// On returns the registration in pd, making it if need be.
+func (l *Lease) On(pd *PD) (*MR, error) {
+	if mr := l.held[pd]; mr != nil {
+		return mr, nil
+	}
+	l.entry.mu.Lock()
+	defer l.entry.mu.Unlock()
+	shared := l.entry.mrs[pd]
+	if shared == nil {
+		if l.key.dmabuf && l.memory.DMABuf == nil {
+			return nil, fmt.Errorf("cannot register %s on %s: its dma-buf descriptor was not kept", l.memory, pd.Device.Name)
+		}
+		mr, err := pd.Register(l.memory, l.key.access)
+		if err != nil {
+			return nil, err
+		}
+		shared = &sharedMR{MR: mr}
+		l.entry.mrs[pd] = shared
+	}
+	shared.leases++
+	l.held[pd] = shared.MR
+	return shared.MR, nil
+}
+
+// ReleaseDescriptor says that the caller is about to close the dma-buf
+// descriptor, if the memory has one. With keep, the cache holds a duplicate,
+// one for all leases, so that On still works for further domains.
+func (l *Lease) ReleaseDescriptor(keep bool) error {
+	given := l.memory.DMABuf
+	if given == nil {
+		return nil
+	}
+	e := l.entry
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for pd := range l.held {
+		e.ledger = pd.Device.ledger
+	}
+	if keep && e.kept == nil {
+		fd, err := duplicate(e.ledger, given.FD)
+		if err != nil {
+			return fmt.Errorf("keeping the descriptor of %s: %w", l.memory, err)
+		}
+		e.kept = &DMABuf{fd, given.Offset}
+	}
+	l.memory.DMABuf = e.kept
+	return nil
+}
+
+// Trim gives up the registrations outside the domains that are still needed.
+func (l *Lease) Trim(needed func(*PD) bool) (err error) {
+	l.entry.mu.Lock()
+	defer l.entry.mu.Unlock()
+	for pd := range l.held {
+		if needed(pd) {
+			continue
+		}
+		delete(l.held, pd)
+		shared := l.entry.mrs[pd]
+		if shared.leases--; shared.leases == 0 {
+			delete(l.entry.mrs, pd)
+			err = errs.Join(err, shared.Close())
+		}
+	}
+	return err
+}
+
+// Close ends the lease.
+func (l *Lease) Close() error {
+	err := l.Trim(func(*PD) bool { return false })
+	l.cache.mu.Lock()
+	defer l.cache.mu.Unlock()
+	if l.entry.leases--; l.entry.leases > 0 {
+		return err
+	}
+	delete(l.cache.entries, l.key)
+	if l.entry.kept != nil {
+		l.entry.ledger.Add(ledger.File, -1)
+		err = errs.Join(err, os.NewSyscallError("close", unix.Close(l.entry.kept.FD)))
+	}
+	return err
+}

@@ -1,0 +1,108 @@
+package verbs
+
+// #include "binding.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"keel/internal/ledger"
+)
+
+// EventKind sorts asynchronous events by what they call for.
+type EventKind int
+
+// The kinds.
+const (
+	Notice EventKind = iota // needs no action
+	PortUp
+	PortDown
+	AddressChanged
+	QPFailed
+	CQFailed
+	DeviceFailed
+)
+
+// Event is something that a device reports on its own accord.
+type Event struct {
+	Kind EventKind
+	Port int    // for the kinds that concern a port
+	QP   uint32 // for QPFailed
+	Text string
+}
+
+var eventKinds = map[uint32]EventKind{
+	C.IBV_EVENT_PORT_ACTIVE:   PortUp,
+	C.IBV_EVENT_PORT_ERR:      PortDown,
+	C.IBV_EVENT_GID_CHANGE:    AddressChanged,
+	C.IBV_EVENT_LID_CHANGE:    AddressChanged,
+	C.IBV_EVENT_QP_FATAL:      QPFailed,
+	C.IBV_EVENT_QP_REQ_ERR:    QPFailed,
+	C.IBV_EVENT_QP_ACCESS_ERR: QPFailed,
+	C.IBV_EVENT_CQ_ERR:        CQFailed,
+	C.IBV_EVENT_DEVICE_FATAL:  DeviceFailed,
+}
+
+// Events is the stream of a device's events. Waiting on it holds no thread.
+type Events struct {
+	device *Device
+	file   *os.File
+}
+
+// Events opens the stream, which is to be closed before the device.
+func (d *Device) Events() (*Events, error) {
+	fd, err := duplicate(d.ledger, int(d.context.async_fd))
+	if err != nil {
+		return nil, fmt.Errorf("watching events: %w", err)
+	}
+	// The flag belongs to the open file, so libibverbs' own reads stop blocking too.
+	err = unix.SetNonblock(fd, true)
+	e := &Events{d, os.NewFile(uintptr(fd), d.Name)}
+	if err != nil {
+		return nil, errors.Join(os.NewSyscallError("fcntl", err), e.Close())
+	}
+	return e, nil
+}
+
+// Next waits for an event. Close ends the wait with an error.
+func (e *Events) Next() (Event, error) {
+	raw, err := e.file.SyscallConn()
+	if err != nil {
+		return Event{}, err
+	}
+	var event C.struct_keel_ibv_event
+	var errno C.int
+	err = raw.Read(func(uintptr) bool {
+		for errno = C.int(unix.EINTR); errno == C.int(unix.EINTR); {
+			errno = C.keel_ibv_next_event(ibv, e.device.context, &event)
+		}
+		return errno != C.int(unix.EAGAIN)
+	})
+	if err == nil {
+		err = status("ibv_get_async_event", errno)
+	}
+	return Event{eventKinds[event._type], int(event.port), uint32(event.qp), C.GoString(event.text)}, err
+}
+
+// Close ends the stream.
+func (e *Events) Close() error {
+	e.device.ledger.Add(ledger.File, -1)
+	return e.file.Close()
+}
+
+// duplicate returns a second descriptor for fd, counted as a file.
+func duplicate(l *ledger.Ledger, fd int) (int, error) {
+	err := l.Try("dup")
+	if err == nil {
+		fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	}
+	if err != nil {
+		return -1, os.NewSyscallError("dup", err)
+	}
+	l.Add(ledger.File, 1)
+	return fd, nil
+}

@@ -1,0 +1,70 @@
+package verbs
+
+// #include "binding.h"
+import "C"
+
+import "math/bits"
+
+// LinkLayer is the kind of network behind a port.
+type LinkLayer uint8
+
+// The link layers.
+const (
+	InfiniBand LinkLayer = C.IBV_LINK_LAYER_INFINIBAND
+	Ethernet   LinkLayer = C.IBV_LINK_LAYER_ETHERNET
+)
+
+func (l LinkLayer) String() string {
+	if l == Ethernet {
+		return "RoCE"
+	}
+	return "InfiniBand"
+}
+
+// Port is the state of a port at one moment.
+type Port struct {
+	Number     int
+	Active     bool
+	Link       LinkLayer
+	LID        uint16
+	MTU        int // bytes
+	Speed      int // Mbit/s, or 0 if unknown
+	MaxMessage uint32
+	NeedsGRH   bool
+
+	gids int
+}
+
+// Mbit/s of a lane, and lanes of a link, by the bit that reports them.
+var (
+	laneSpeeds = [...]int{2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000, 200000}
+	laneCounts = [...]int{1, 4, 8, 12, 2}
+)
+
+func byBit(table []int, mask uint) int {
+	if i := bits.TrailingZeros(mask); i < len(table) {
+		return table[i]
+	}
+	return 0
+}
+
+// Port queries a port. Numbers start at 1.
+func (d *Device) Port(number int) (Port, error) {
+	var attr C.struct_ibv_port_attr
+	var speed C.uint
+	if err := status("ibv_query_port", C.keel_ibv_query_port(ibv, d.context, C.uint8_t(number), &attr, &speed)); err != nil {
+		return Port{}, err
+	}
+	return Port{
+		Number: number,
+		Active: attr.state == C.IBV_PORT_ACTIVE,
+		// Old drivers leave the layer unspecified, which means InfiniBand.
+		Link:       max(LinkLayer(attr.link_layer), InfiniBand),
+		LID:        uint16(attr.lid),
+		MTU:        128 << attr.active_mtu,
+		Speed:      byBit(laneSpeeds[:], uint(speed)) * byBit(laneCounts[:], uint(attr.active_width)),
+		MaxMessage: uint32(attr.max_msg_sz),
+		NeedsGRH:   attr.flags&C.IBV_QPF_GRH_REQUIRED != 0,
+		gids:       int(attr.gid_tbl_len),
+	}, nil
+}
