@@ -14,8 +14,7 @@ NCCL = $(or $(NCCL_LIB),$(shell build/conda.sh lib/libnccl.so.2 nccl=2.32.3.1),$
 LINTER = $(or $(GOLANGCI_LINT),$(shell build/conda.sh bin/golangci-lint golangci-lint=2.12.2),$(error no linter))
 
 # The packages that have tests under a build tag.
-tagged = $(shell grep -rlE --include='*_test.go' '^//go:build (.*[ (])?$(1)' . | xargs -r dirname | sort -u)
-# Runs only the tests that the tag adds, where other targets have run the rest.
+tagged = $(shell grep -rlE --include='*_test.go' '^//go:build [^!]*\<$(1)\>' . | xargs -r dirname | sort -u)
 test_tag = $(if $(call tagged,$(1)),$(GO) test -count=1 -tags $(1) $(call tagged,$(1)))
 
 # Go decides what is stale, so its outputs are always asked for.
