@@ -47,6 +47,9 @@ func Decode(b []byte, messages ...Message) error {
 	return c.err
 }
 
+// Reading reports whether the fields are being filled.
+func (c *Coder) Reading() bool { return c.reading }
+
 func (c *Coder) take(n int) []byte {
 	if c.err == nil && n > len(c.buf) {
 		c.err = errors.New("message is cut short")

@@ -1,0 +1,165 @@
+package control
+
+import (
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"keel/internal/errs"
+	"keel/internal/sock"
+	"keel/internal/task"
+)
+
+const (
+	// maxGreetings is how many connections may be waiting to say who they are. One
+	// more pushes the oldest out; if that was a slow peer, it dials again.
+	maxGreetings    = 128
+	greetingTimeout = 10 * time.Second
+	// A node that has failed to accept this often in a row tells its services.
+	acceptAttempts = 10
+	acceptPause    = 10 * time.Millisecond
+)
+
+// greetings is the connections whose hello is still to come, oldest first.
+type greetings struct {
+	mu      sync.Mutex
+	waiting []*sock.Conn
+}
+
+// trim closes all but the newest, and reports whether there were more.
+func (g *greetings) trim(keep int) bool {
+	g.mu.Lock()
+	surplus := slices.Clone(g.waiting[:max(len(g.waiting)-keep, 0)])
+	g.waiting = slices.Delete(g.waiting, 0, len(surplus))
+	g.mu.Unlock()
+	for _, c := range surplus {
+		_ = c.Close()
+	}
+	return len(surplus) > 0
+}
+
+func (g *greetings) add(c *sock.Conn) {
+	g.trim(maxGreetings - 1)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.waiting = append(g.waiting, c)
+}
+
+// remove reports whether c was still there.
+func (g *greetings) remove(c *sock.Conn) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	i := slices.Index(g.waiting, c)
+	if i >= 0 {
+		g.waiting = slices.Delete(g.waiting, i, i+1)
+	}
+	return i >= 0
+}
+
+func (n *Node) accept(l *sock.Listener) {
+	defer n.greetings.trim(0)
+	for failures := 0; n.ctx.Err() == nil; {
+		c, err := l.Accept()
+		if err == nil {
+			failures = 0
+			// A peer's hello is usually there by now, and so never competes with strangers.
+			listed := !c.Readable()
+			if listed {
+				n.greetings.add(c)
+			}
+			n.tasks.Go(func() { n.hear(c, listed) })
+			continue
+		}
+		if n.ctx.Err() != nil || n.greetings.trim(0) {
+			continue
+		}
+		if failures++; failures%acceptAttempts == 0 {
+			n.deafen(fmt.Errorf("accepting on %s: %w", l.Addr, err))
+		}
+		_ = task.Sleep(n.ctx, acceptPause)
+	}
+}
+
+// hear reads the hello on c, and hands c on or closes it.
+func (n *Node) hear(c *sock.Conn, listed bool) {
+	var h hello
+	err := c.SetDeadline(time.Now().Add(greetingTimeout))
+	if err == nil {
+		err = n.readHello(c, &h, &listed)
+	}
+	if listed && !n.greetings.remove(c) {
+		return
+	}
+	if err == nil {
+		err = c.SetDeadline(time.Time{})
+	}
+	if err == nil && subtle.ConstantTimeCompare(h.Target[:], n.key[:]) == 1 && n.admit(c, &h) {
+		return
+	}
+	if err == nil || errors.Is(err, errs.Usage) {
+		_ = greet(c, &answer{}) // so that a peer learns of the stale handle, or of our version
+	}
+	_ = c.Close()
+}
+
+// readHello puts c among the waiting greetings before it has to wait.
+func (n *Node) readHello(c *sock.Conn, h *hello, listed *bool) error {
+	return readGreeting(readerFunc(func(b []byte) (int, error) {
+		if !*listed && !c.Readable() {
+			*listed = true
+			if n.greetings.add(c); n.ctx.Err() != nil {
+				return 0, errClosed
+			}
+		}
+		return c.Read(b)
+	}), h)
+}
+
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(b []byte) (int, error) { return f(b) }
+
+// admit reports whether c has found an owner.
+func (n *Node) admit(c *sock.Conn, h *hello) bool {
+	if h.Purpose == openStream {
+		take := n.service(h.Token).Stream
+		if take != nil {
+			take(Stream{c, h.Label})
+		}
+		return take != nil
+	}
+	id := sessionID{h.Token, !h.Owner}
+	n.mu.Lock()
+	s := n.sessions[id]
+	if s == nil && h.Purpose == beginSession && h.Owner && len(h.From.Addrs) > 0 && n.ctx.Err() == nil {
+		s = n.newSession(id, h.From)
+	}
+	self := n.self
+	n.mu.Unlock()
+	if s == nil {
+		return false
+	}
+	err := c.Set(n.sessionOptions())
+	if err == nil {
+		err = greet(c, &answer{true, self})
+	}
+	if err != nil {
+		_ = c.Close() // attaching it all the same starts the search for another
+	}
+	s.attach(c, h.From)
+	return true
+}
+
+// Stream is a connection that a peer dialled for data. The service that takes
+// it calls Welcome or Close.
+type Stream struct {
+	*sock.Conn
+	// Label is the dialler's.
+	Label uint64
+}
+
+// Welcome lets the dialler go on.
+func (s Stream) Welcome() error { return greet(s.Conn, &answer{Welcome: true}) }

@@ -1,0 +1,100 @@
+package control
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"hash/crc32"
+	"net/netip"
+
+	"keel/internal/errs"
+	"keel/internal/settings"
+	"keel/internal/version"
+	"keel/internal/wire"
+)
+
+const (
+	// HandleSize is how many bytes of NCCL's 128 a handle takes.
+	HandleSize  = 120
+	handleAddrs = 4
+	magic       = "KEEL"
+)
+
+// Token is a random secret. Whoever knows it got it from a handle or over a channel.
+type Token [16]byte
+
+// NewToken returns a token that nobody else knows.
+func NewToken() (t Token) {
+	_, _ = rand.Read(t[:]) // never fails
+	return t
+}
+
+// Code implements [wire.Message].
+func (t *Token) Code(c *wire.Coder) { c.Array(t[:]) }
+
+// Handle is what a listener hands to those who are to connect to it.
+type Handle struct {
+	Transport settings.Transport
+	// Members is the number of NICs in the listener's device.
+	Members uint8
+	Node    Token
+	Token   Token
+	Addrs   []netip.AddrPort
+}
+
+func codeAddr(a *netip.AddrPort, c *wire.Coder) {
+	ip, port := a.Addr().As16(), a.Port()
+	c.Array(ip[:])
+	if wire.Int(c, &port); c.Reading() {
+		*a = netip.AddrPortFrom(netip.AddrFrom16(ip).Unmap(), port)
+	}
+}
+
+// Code implements [wire.Message], for what follows the magic and the version.
+func (h *Handle) Code(c *wire.Coder) {
+	wire.Int(c, &h.Transport)
+	wire.Int(c, &h.Members)
+	h.Node.Code(c)
+	h.Token.Code(c)
+	var addrs [handleAddrs]netip.AddrPort
+	copy(addrs[:], h.Addrs)
+	for i := range addrs {
+		if codeAddr(&addrs[i], c); c.Reading() && addrs[i].Port() != 0 {
+			h.Addrs = append(h.Addrs, addrs[i])
+		}
+	}
+	c.Array(make([]byte, 4))
+}
+
+// stamp is how handles and greetings begin, in every wire version.
+func stamp() []byte { return binary.LittleEndian.AppendUint16([]byte(magic), version.Wire) }
+
+const stampSize = len(magic) + 2
+
+// checkStamp checks the start of the thing that is named.
+func checkStamp(b []byte, thing string) error {
+	if string(b[:len(magic)]) != magic {
+		return errs.Argument.Errorf("%s is damaged, or comes from another network plugin; check that NCCL_NET_PLUGIN is the same on every rank", thing)
+	}
+	if theirs := binary.LittleEndian.Uint16(b[len(magic):]); theirs != version.Wire {
+		return errs.Usage.Errorf("%s has wire version %d, but Keel %s here has wire version %d; install the same release on every host", thing, theirs, version.Release, version.Wire)
+	}
+	return nil
+}
+
+// Bytes returns the handle as it travels.
+func (h *Handle) Bytes() [HandleSize]byte {
+	b := append(stamp(), wire.Encode(h)...)
+	return [HandleSize]byte(binary.LittleEndian.AppendUint32(b, crc32.ChecksumIEEE(b)))
+}
+
+// ParseHandle is the reverse of [Handle.Bytes].
+func ParseHandle(b [HandleSize]byte) (h Handle, err error) {
+	if err := checkStamp(b[:], "the peer's handle"); err != nil {
+		return h, err
+	}
+	body, sum := b[:HandleSize-crc32.Size], binary.LittleEndian.Uint32(b[HandleSize-crc32.Size:])
+	if crc32.ChecksumIEEE(body) != sum || wire.Decode(body[stampSize:], &h) != nil || len(h.Addrs) == 0 {
+		return h, errs.Argument.Errorf("the peer's handle is damaged; it must be passed on whole, as listen wrote it")
+	}
+	return h, nil
+}

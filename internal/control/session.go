@@ -1,0 +1,248 @@
+package control
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"keel/internal/errs"
+	"keel/internal/sock"
+	"keel/internal/wire"
+)
+
+const (
+	// Both ends may redial at once, on several addresses. A further connection
+	// replaces the oldest, which is the likeliest to be dead.
+	maxLinks = 4
+	ackEvery = 32
+)
+
+// sessionID names one end of a session; a node that dials itself holds both.
+type sessionID struct {
+	token Token
+	owner bool
+}
+
+// session is a reliable, ordered exchange of frames with one peer.
+type session struct {
+	node *Node
+	id   sessionID
+	key  Token // the peer's
+
+	mu        sync.Mutex
+	peer      Peer
+	worked    netip.Addr // where the peer last was
+	links     []*link
+	dialling  bool
+	lost      time.Time // when the peer was last known to be there, if it is suspect
+	redialled time.Time
+	ending    *Ending
+	unacked   [][]byte // the frames after acked
+	acked     uint64
+	received  uint64
+	told      uint64 // the latest acknowledgement sent
+	channels  map[uint64]*Channel
+	opened    uint64
+}
+
+// link is one TCP connection of a session. Its fields are the session's to guard.
+type link struct {
+	conn    *sock.Conn
+	backlog []byte // what the socket has not taken yet
+	writing bool   // a goroutine is waiting to write it
+}
+
+// newSession needs n.mu.
+func (n *Node) newSession(id sessionID, peer Peer) *session {
+	s := &session{node: n, id: id, key: peer.Key, peer: peer, channels: map[uint64]*Channel{}}
+	n.sessions[id] = s
+	return s
+}
+
+// attach takes over a connection whose greetings are done.
+func (s *session) attach(c *sock.Conn, peer Peer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ending != nil {
+		_ = c.Close()
+		return
+	}
+	if len(s.links) == maxLinks {
+		_ = s.links[0].conn.Close()
+		s.links = slices.Delete(s.links, 0, 1)
+	}
+	if peer.Key == s.key && len(peer.Addrs) > 0 {
+		s.peer = peer
+	}
+	l := &link{conn: c}
+	s.links, s.worked, s.lost = append(s.links, l), c.Remote.Addr(), time.Time{}
+	s.write(l, slices.Concat(s.unacked...))
+	s.node.tasks.Go(func() { s.read(l) })
+}
+
+// send needs s.mu. It never waits.
+func (s *session) send(kind frameKind, channel uint64, body []byte) {
+	if s.ending != nil {
+		return
+	}
+	s.told = s.received
+	f := frame{kind, channel, s.acked + uint64(len(s.unacked)) + 1, s.received, body}
+	b := f.bytes()
+	s.unacked = append(s.unacked, b)
+	for _, l := range s.links {
+		s.write(l, b)
+	}
+}
+
+// write needs s.mu.
+func (s *session) write(l *link, b []byte) {
+	if !l.writing {
+		n, _ := l.conn.WriteSome(b) // the goroutine meets the error again, or the reader does
+		b = b[n:]
+	}
+	if l.backlog = append(l.backlog, b...); len(b) > 0 && !l.writing {
+		l.writing = true
+		s.node.tasks.Go(func() { s.drain(l) })
+	}
+}
+
+func (s *session) drain(l *link) {
+	for {
+		s.mu.Lock()
+		b := l.backlog
+		l.backlog, l.writing = nil, len(b) > 0
+		s.mu.Unlock()
+		if len(b) == 0 {
+			return
+		}
+		if err := l.conn.WriteAll(b); err != nil {
+			// What the peer sent before it left is for the reader to find.
+			l.conn.StopReading()
+			return
+		}
+	}
+}
+
+func (s *session) read(l *link) {
+	r := bufio.NewReaderSize(l.conn, 2048)
+	for {
+		f, err := readFrame(r)
+		if err == nil {
+			err = s.take(f)
+		}
+		if errors.As(err, new(errGarbled)) {
+			s.end(&Ending{Err: errs.Remote.Errorf("%s sent %w on the control channel", s.name(), err)})
+		}
+		if err != nil {
+			s.lose(l, err)
+			return
+		}
+	}
+}
+
+func (s *session) name() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.peer.String()
+}
+
+// take acts on a frame, unless another link has brought it already.
+func (s *session) take(f frame) error {
+	s.mu.Lock()
+	then, err := s.dispatch(f)
+	if s.received-s.told >= ackEvery {
+		s.send(frameAck, 0, nil)
+	}
+	s.mu.Unlock()
+	if then != nil {
+		then()
+	}
+	return err
+}
+
+// dispatch needs s.mu, and returns what is to be done without it.
+func (s *session) dispatch(f frame) (then func(), err error) {
+	if s.ending != nil || f.seq <= s.received {
+		return nil, nil
+	}
+	if f.seq != s.received+1 || f.ack > s.acked+uint64(len(s.unacked)) {
+		return nil, errGarbled{fmt.Errorf("frame %d, acknowledging %d, after frame %d", f.seq, f.ack, s.received)}
+	}
+	if s.received++; f.ack > s.acked {
+		s.unacked, s.acked = slices.Delete(s.unacked, 0, int(f.ack-s.acked)), f.ack
+	}
+	ch := s.channels[f.channel]
+	switch {
+	case f.kind == frameGoodbye:
+		ending := &Ending{Orderly: true, Err: errs.Remote.Errorf("%s has shut down", s.peer)}
+		return func() { s.end(ending) }, nil
+	case f.kind == frameOpen:
+		if s.id.owner || ch != nil || len(f.body) < len(Token{}) {
+			return nil, errGarbled{errors.New("a bad request for a channel")}
+		}
+		ch = s.newChannel(f.channel)
+		return func() { s.node.deliver(ch, Token(f.body), f.body[len(Token{}):]) }, nil
+	case ch == nil: // closed here already
+	case f.kind == frameMessage:
+		if len(ch.inbox) == maxInbox {
+			return nil, errGarbled{fmt.Errorf("more than %d messages unanswered", maxInbox)}
+		}
+		ch.inbox = append(ch.inbox, f.body)
+		ch.Wake.Raise()
+	case f.kind == frameClose:
+		var n Notice
+		if err := wire.Decode(f.body, &n); err != nil {
+			return nil, errGarbled{err}
+		}
+		ch.end(n.ending(s.peer))
+	}
+	return nil, nil
+}
+
+func (n *Node) deliver(ch *Channel, t Token, first []byte) {
+	if opened := n.service(t).Opened; opened != nil {
+		opened(ch, first)
+	} else {
+		ch.Close(Failure(ErrNotListening))
+	}
+}
+
+// open returns nil if the session has ended.
+func (s *session) open(body []byte) *Channel {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ending != nil {
+		return nil
+	}
+	s.opened++
+	s.send(frameOpen, s.opened, body)
+	return s.newChannel(s.opened)
+}
+
+func (s *session) leave() {
+	s.mu.Lock()
+	s.send(frameGoodbye, 0, nil)
+	s.mu.Unlock()
+	s.end(&Ending{Err: errClosed})
+}
+
+// end passes e on to every channel, and releases the session.
+func (s *session) end(e *Ending) {
+	s.mu.Lock()
+	if s.ending == nil {
+		s.ending = e
+		for _, ch := range s.channels {
+			ch.end(e)
+		}
+		for _, l := range s.links {
+			_ = l.conn.Close()
+		}
+		s.links, s.unacked = nil, nil
+	}
+	s.mu.Unlock()
+	s.node.forget(s)
+}

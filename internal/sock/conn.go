@@ -1,0 +1,244 @@
+package sock
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"os"
+	"runtime"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"keel/internal/errs"
+	"keel/internal/ledger"
+)
+
+// Conn is a socket that goroutines wait on. Close ends their waits, and returns
+// once no call is inside the kernel.
+type Conn struct {
+	Remote netip.AddrPort
+
+	fd     FD
+	file   *os.File
+	raw    syscall.RawConn
+	closed sync.Once
+}
+
+func newConn(l *ledger.Ledger, fd int) *Conn {
+	file := os.NewFile(uintptr(fd), "socket")
+	raw, _ := file.SyscallConn() // fails only on a nil file
+	return &Conn{fd: FD{fd, l}, file: file, raw: raw}
+}
+
+// Close may be called more than once.
+func (c *Conn) Close() (err error) {
+	c.closed.Do(func() {
+		err = c.file.Close()
+		c.fd.ledger.Add(ledger.Socket, -1)
+	})
+	return err
+}
+
+// Detach closes c and returns its socket.
+func (c *Conn) Detach() (FD, error) {
+	detached := FD{ledger: c.fd.ledger}
+	err := c.control(func(fd int) (err error) {
+		detached.fd, err = obtain(c.fd.ledger, duplicated, fd)
+		return err
+	})
+	// The duplicate keeps the socket open, so closing cannot fail.
+	return detached, errs.Join(err, c.Close())
+}
+
+func (c *Conn) control(f func(fd int) error) (err error) {
+	closed := c.raw.Control(func(uintptr) { err = f(c.fd.fd) })
+	return errs.Join(err, closed)
+}
+
+// SetDeadline bounds every wait; the zero time lifts the bound.
+func (c *Conn) SetDeadline(t time.Time) error { return c.file.SetDeadline(t) }
+
+// WhenReadable calls try now, and each time that more has arrived, until it
+// reports done or fails.
+func (c *Conn) WhenReadable(try func(FD) (done bool, err error)) error {
+	return c.wait(c.raw.Read, try)
+}
+
+// WhenWritable is WhenReadable for room to send.
+func (c *Conn) WhenWritable(try func(FD) (done bool, err error)) error {
+	return c.wait(c.raw.Write, try)
+}
+
+func (c *Conn) wait(on func(func(uintptr) bool) error, try func(FD) (bool, error)) (err error) {
+	ended := on(func(uintptr) (done bool) {
+		done, err = try(c.fd)
+		return done || err != nil
+	})
+	return errs.Join(err, ended)
+}
+
+// Try calls f once, unless c is closed.
+func (c *Conn) Try(f func(FD) error) error { return c.control(func(int) error { return f(c.fd) }) }
+
+// Readable reports whether a read would return at once.
+func (c *Conn) Readable() (yes bool) {
+	return c.Try(func(fd FD) error { yes = fd.readable(); return nil }) != nil || yes
+}
+
+// Send writes all of spans, which it uses up.
+func (c *Conn) Send(spans []Span) error { return c.WhenWritable(all(FD.Send, spans)) }
+
+// Receive fills all of spans, which it uses up.
+func (c *Conn) Receive(spans []Span) error { return c.WhenReadable(all(FD.Receive, spans)) }
+
+func all(move func(FD, []Span) (int, error), spans []Span) func(FD) (bool, error) {
+	return func(fd FD) (bool, error) {
+		for spans = Advance(spans, 0); len(spans) > 0; {
+			n, err := move(fd, spans)
+			if n == 0 {
+				return false, err
+			}
+			spans = Advance(spans, n)
+		}
+		return true, nil
+	}
+}
+
+// pinned calls f with b held in place.
+func pinned(b []byte, f func([]Span) error) error {
+	if len(b) == 0 {
+		return nil
+	}
+	var pin runtime.Pinner
+	pin.Pin(&b[0])
+	defer pin.Unpin()
+	return f([]Span{SpanOf(b)})
+}
+
+// Read waits for at least one byte.
+func (c *Conn) Read(b []byte) (n int, err error) {
+	err = pinned(b, func(spans []Span) error {
+		return c.WhenReadable(func(fd FD) (_ bool, err error) {
+			n, err = fd.Receive(spans)
+			return n > 0, err
+		})
+	})
+	return n, err
+}
+
+// WriteAll waits until the socket has taken b.
+func (c *Conn) WriteAll(b []byte) error { return pinned(b, c.Send) }
+
+// WriteSome writes what the socket takes at once.
+func (c *Conn) WriteSome(b []byte) (n int, err error) {
+	err = pinned(b, func(spans []Span) error {
+		return c.Try(func(fd FD) (err error) {
+			n, err = fd.Send(spans)
+			return err
+		})
+	})
+	return n, err
+}
+
+// Dial connects to an address. A link-local one is taken to be on the interface
+// with the index scope.
+func Dial(ctx context.Context, l *ledger.Ledger, to netip.AddrPort, scope int, options []Option) (*Conn, error) {
+	family, address := sockaddr(to, scope)
+	c, err := dial(ctx, l, family, address, options)
+	if c != nil {
+		c.Remote = to
+	}
+	return c, err
+}
+
+func dial(ctx context.Context, l *ledger.Ledger, family int, address unix.Sockaddr, options []Option) (*Conn, error) {
+	fd, err := obtain(l, created, family)
+	if err != nil {
+		return nil, err
+	}
+	c := newConn(l, fd)
+	if err = c.Set(options); err == nil {
+		err = c.connect(ctx, address)
+	}
+	if err != nil {
+		return nil, errs.Join(err, c.Close())
+	}
+	return c, nil
+}
+
+func (c *Conn) connect(ctx context.Context, address unix.Sockaddr) error {
+	if err := c.fd.ledger.Try("connect"); err != nil {
+		return os.NewSyscallError("connect", err)
+	}
+	return c.Until(ctx, func() error {
+		return c.WhenWritable(func(FD) (bool, error) {
+			// Asking again gives the outcome of the first attempt.
+			switch err := unix.Connect(c.fd.fd, address); err { //nolint:errorlint // a bare errno
+			case nil, unix.EISCONN:
+				return true, nil
+			case unix.EINPROGRESS, unix.EALREADY, unix.EINTR:
+				return false, nil
+			default:
+				return false, os.NewSyscallError("connect", err)
+			}
+		})
+	})
+}
+
+// Until runs f, and closes c to interrupt it if ctx ends first.
+func (c *Conn) Until(ctx context.Context, f func() error) error {
+	closed := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		_ = c.Close()
+		close(closed)
+	})
+	err := f()
+	if !stop() {
+		<-closed
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+func sockaddr(a netip.AddrPort, scope int) (int, unix.Sockaddr) {
+	if a.Addr().Is4() {
+		return unix.AF_INET, &unix.SockaddrInet4{Port: int(a.Port()), Addr: a.Addr().As4()}
+	}
+	address := &unix.SockaddrInet6{Port: int(a.Port()), Addr: a.Addr().As16()}
+	if a.Addr().IsLinkLocalUnicast() {
+		address.ZoneId = uint32(scope)
+	}
+	return unix.AF_INET6, address
+}
+
+func addrPort(address unix.Sockaddr) netip.AddrPort {
+	switch a := address.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrPortFrom(netip.AddrFrom4(a.Addr), uint16(a.Port))
+	case *unix.SockaddrInet6:
+		return netip.AddrPortFrom(netip.AddrFrom16(a.Addr).Unmap(), uint16(a.Port))
+	}
+	return netip.AddrPort{}
+}
+
+// StopReading makes reads fail once they have taken what has arrived.
+func (c *Conn) StopReading() {
+	_ = c.control(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RD) })
+}
+
+// Local reports whether err is this host's fault, rather than the peer's or the network's.
+func Local(err error) bool {
+	var errno unix.Errno
+	if !errors.As(err, &errno) {
+		return false
+	}
+	switch errno {
+	case unix.ECONNRESET, unix.ECONNREFUSED, unix.ECONNABORTED, unix.EPIPE, unix.ENOTCONN, unix.ETIMEDOUT,
+		unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EHOSTDOWN, unix.ENETDOWN:
+		return false
+	}
+	return true
+}

@@ -1,0 +1,104 @@
+// Package sock provides the stream sockets under the control channel and the
+// TCP transports. They are counted, never raise SIGPIPE, and are not inherited.
+package sock
+
+import (
+	"io"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"keel/internal/cmem"
+	"keel/internal/ledger"
+)
+
+// FD is a socket that nobody waits on: a call that would block moves no bytes.
+// Go's poller does not watch it, so its traffic wakes no thread.
+type FD struct {
+	fd     int
+	ledger *ledger.Ledger
+}
+
+// Span is a struct iovec: memory that is pinned or outside the Go heap.
+type Span struct {
+	Addr cmem.Addr
+	Size uint64
+}
+
+// SpanOf returns the span of b.
+func SpanOf(b []byte) Span { return Span{cmem.AddrOfBytes(b), uint64(len(b))} }
+
+// Advance drops the first n bytes of spans, and the empty spans that then lead.
+func Advance(spans []Span, n int) []Span {
+	left := uint64(n)
+	for len(spans) > 0 && left >= spans[0].Size {
+		left -= spans[0].Size
+		spans = spans[1:]
+	}
+	if len(spans) > 0 {
+		spans[0].Addr += cmem.Addr(left)
+		spans[0].Size -= left
+	}
+	return spans
+}
+
+// quickBytes is the most that a call may move without telling the scheduler,
+// which costs 100 ns and may wake a thread.
+const quickBytes = 256 << 10
+
+// Send writes as much of spans as the socket takes.
+func (f FD) Send(spans []Span) (int, error) {
+	return f.transfer("send", unix.SYS_SENDMSG, spans, unix.MSG_NOSIGNAL)
+}
+
+// Receive fills as much of spans as has arrived. The stream's end is [io.EOF].
+func (f FD) Receive(spans []Span) (int, error) {
+	return f.transfer("recv", unix.SYS_RECVMSG, spans, 0)
+}
+
+func (f FD) transfer(call string, trap uintptr, spans []Span, flags uintptr) (int, error) {
+	if err := f.ledger.Try(call); err != nil {
+		return 0, os.NewSyscallError(call, err)
+	}
+	var total uint64
+	for _, s := range spans {
+		total += s.Size
+	}
+	message := unix.Msghdr{Iov: (*unix.Iovec)(unsafe.Pointer(&spans[0])), Iovlen: uint64(len(spans))}
+	for {
+		var n uintptr
+		var errno unix.Errno
+		if total <= quickBytes {
+			n, _, errno = unix.RawSyscall(trap, uintptr(f.fd), uintptr(unsafe.Pointer(&message)), flags)
+		} else {
+			n, _, errno = unix.Syscall(trap, uintptr(f.fd), uintptr(unsafe.Pointer(&message)), flags)
+		}
+		switch {
+		case errno == unix.EINTR:
+		case errno == unix.EAGAIN:
+			return 0, nil
+		case errno != 0:
+			return 0, os.NewSyscallError(call, errno)
+		case n == 0 && trap == unix.SYS_RECVMSG:
+			return 0, io.EOF
+		default:
+			return int(n), nil
+		}
+	}
+}
+
+// readable errs on the side of yes.
+func (f FD) readable() bool {
+	n, err := unix.Poll([]unix.PollFd{{Fd: int32(f.fd), Events: unix.POLLIN}}, 0)
+	return n > 0 || err != nil
+}
+
+// Number returns the descriptor, which stays f's.
+func (f FD) Number() int { return f.fd }
+
+// Close releases the socket.
+func (f FD) Close() error {
+	f.ledger.Add(ledger.Socket, -1)
+	return os.NewSyscallError("close", unix.Close(f.fd))
+}

@@ -1,0 +1,66 @@
+package sock
+
+import (
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Option is a socket option and its value.
+type Option struct{ level, name, value int }
+
+// Options without parameters.
+var (
+	NoDelay   = Option{unix.IPPROTO_TCP, unix.TCP_NODELAY, 1}
+	ReuseAddr = Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}
+)
+
+// KeepAlive makes an idle socket fail once its peer's kernel has been silent for about d.
+func KeepAlive(d time.Duration) []Option {
+	const probes, longest = 4, 32767
+	interval := min(max(int(d.Seconds())/(2*probes), 1), longest)
+	idle := min(max(int(d.Seconds())-probes*interval, 1), longest)
+	return []Option{
+		{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1},
+		{unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, idle},
+		{unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, interval},
+		{unix.IPPROTO_TCP, unix.TCP_KEEPCNT, probes},
+	}
+}
+
+// GiveUpAfter makes a socket fail when what it sends goes unacknowledged for d;
+// 0 restores the kernel's default. A peer that is merely slow to read trips it too.
+func GiveUpAfter(d time.Duration) Option {
+	return Option{unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(d.Milliseconds())}
+}
+
+// Backlog bounds the bytes that a socket takes before it can send them.
+func Backlog(bytes int) Option { return Option{unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes} }
+
+// Buffers sets the sizes that are not negative.
+func Buffers(receive, send int) (options []Option) {
+	if receive >= 0 {
+		options = append(options, Option{unix.SOL_SOCKET, unix.SO_RCVBUF, receive})
+	}
+	if send >= 0 {
+		options = append(options, Option{unix.SOL_SOCKET, unix.SO_SNDBUF, send})
+	}
+	return options
+}
+
+// Set applies options.
+func (c *Conn) Set(options []Option) error {
+	if len(options) == 0 {
+		return nil
+	}
+	return c.control(func(fd int) error {
+		err := c.fd.ledger.Try("setsockopt")
+		for _, o := range options {
+			if err == nil {
+				err = unix.SetsockoptInt(fd, o.level, o.name, o.value)
+			}
+		}
+		return os.NewSyscallError("setsockopt", err)
+	})
+}
