@@ -1,0 +1,3 @@
+// Package nccl tests Keel against a real, unstripped libnccl, named by NCCL_LIB.
+// Its tests need the build tag nccl, and no GPU.
+package nccl
