@@ -1,0 +1,78 @@
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "host.h"
+
+typedef void collective_func(const struct rank *, const struct plugin *);
+
+static void collective_rank(const struct rank *rank) {
+  struct plugin plugin;
+  plugin_open(&plugin);
+  for (collective_func **run = rank->arg; *run; run++) (*run)(rank, &plugin);
+  plugin_close(&plugin);
+}
+
+static void run_collectives(collective_func *first, collective_func *second) {
+  run_processes((int)option("ranks"), collective_rank, (collective_func *[]){first, second, NULL});
+}
+
+static void demo(void) { run_collectives(allreduce_run, alltoall_run); }
+static void allreduce(void) { run_collectives(allreduce_run, NULL); }
+static void alltoall(void) { run_collectives(alltoall_run, NULL); }
+
+#define COMMON "lib=keel dev=0 fuse=1"
+#define SWEEP "ranks=4 min=8 max=64M seconds=0"
+
+static const struct scenario {
+  const char *name;
+  void (*run)(void);
+  const char *options, *summary;
+} scenarios[] = {
+    {"demo", demo, SWEEP, "allreduce, then alltoall"},
+    {"allreduce", allreduce, SWEEP, "a checked ring all-reduce between processes, repeated for some seconds"},
+    {"alltoall", alltoall, SWEEP, "a checked put-with-signal alltoall, likewise"},
+
+    {"stream", bench_stream, "size=64 burst=8 threads=1 ms=50", "cost of a message, when steps become ready in bursts"},
+    {"trickle", bench_trickle, "size=64 connections=16 ms=50", "the same, with one step ready at a time"},
+    {"empty", bench_empty, "size=64 ms=20", "cost of a test with nothing to report"},
+    {"gap", bench_gap, "size=64 gap_us=1000 poll=1 count=100", "cost of a message after polling, or after sleep"},
+    {"put", bench_put, "size=64 batch=16 signals=16 hint=1 ms=50", "cost of a put with signal"},
+    {"pingpong", bench_pingpong, "size=64 count=4000", "one-way latency between processes"},
+    {"flow", bench_flow, "size=64K warm_ms=30 ms=120", "bandwidth between processes, with 8 steps in flight"},
+    {"connect", bench_connect, "connections=500", "time and resources to open connections, both ends together"},
+    {"setup", bench_setup, "ranks=8 contexts=4 late_ms=0", "time and resources per rank to set up a group"},
+    {"idle", bench_idle, "connections=16 ms=500", "memory added by loading, and CPU used without calls"},
+};
+
+static int usage(void) {
+  fputs("usage: keel-host SCENARIO [NAME=VALUE...]\n\n"
+        "Every scenario takes " COMMON ". lib is a path, a name as in NCCL_NET_PLUGIN, or IB\n"
+        "or Socket for the transports inside $NCCL_LIB. fuse joins that many devices, from dev on.\n\n",
+        stderr);
+  for (const struct scenario *s = scenarios; s < scenarios + LENGTH(scenarios); s++)
+    fprintf(stderr, "  %-10s %s%s%s\n", s->name, s->summary, *s->options ? "\n             " : "", s->options);
+  return 2;
+}
+
+// As NCCL does when it starts.
+static void raise_descriptor_limit(void) {
+  struct rlimit limit;
+  if (getrlimit(RLIMIT_NOFILE, &limit)) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+int main(int argc, char **argv) {
+  for (const struct scenario *s = scenarios; argc > 1 && s < scenarios + LENGTH(scenarios); s++) {
+    if (strcmp(argv[1], s->name) != 0) continue;
+    char options[256];
+    snprintf(options, sizeof options, COMMON " %s", s->options);
+    options_parse(options, argv + 2);
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    raise_descriptor_limit();
+    s->run();
+    return 0;
+  }
+  return usage();
+}

@@ -1,0 +1,48 @@
+#include <dirent.h>
+#include <dlfcn.h>
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "host.h"
+#include "tests/simnic/simnic.h"
+
+static double read_clock(clockid_t clock) {
+  struct timespec t;
+  clock_gettime(clock, &t);
+  return (double)t.tv_sec * 1e9 + (double)t.tv_nsec;
+}
+
+double now_ns(void) { return read_clock(CLOCK_MONOTONIC); }
+double cpu_ns(void) { return read_clock(CLOCK_PROCESS_CPUTIME_ID); }
+
+static int count_entries(const char *path) {
+  DIR *dir = opendir(path);
+  REQUIRE(dir, "cannot list %s", path);
+  int count = 0;
+  for (struct dirent *entry; (entry = readdir(dir));) count += entry->d_name[0] != '.';
+  closedir(dir);
+  return count;
+}
+
+// Less the one that the listing itself takes.
+int count_descriptors(void) { return count_entries("/proc/self/fd") - 1; }
+int count_threads(void) { return count_entries("/proc/self/task"); }
+
+double resident_bytes(void) {
+  FILE *file = fopen("/proc/self/statm", "r");
+  double pages;
+  REQUIRE(file && fscanf(file, "%*f %lf", &pages) == 1, "cannot read /proc/self/statm");
+  fclose(file);
+  return pages * (double)sysconf(_SC_PAGESIZE);
+}
+
+void nic_counters(struct simnic_counters *out) {
+  *out = (struct simnic_counters){0};
+  void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);
+  if (!verbs) return;
+  typeof(simnic_counters) *read = dlsym(verbs, "simnic_counters");
+  if (read) read(out);
+  dlclose(verbs);
+  REQUIRE(out->violations == 0, "the simulated NIC saw its rules broken");
+}
