@@ -1,0 +1,152 @@
+// What a work request does to memory and to completion queues.
+#include "nic.h"
+
+uint32_t length_of(const struct ibv_send_wr *wr) { return wr->num_sge ? wr->sg_list->length : 0; }
+
+bool is_atomic(const struct ibv_send_wr *wr) {
+  return wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD || wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP;
+}
+
+bool fetches(const struct ibv_send_wr *wr) { return wr->opcode == IBV_WR_RDMA_READ || is_atomic(wr); }
+
+// Bytes land in rising order, which programs that poll a flag behind its data rely on and
+// memcpy does not promise. Only a large transfer into relaxed memory may land in any order.
+static void land(struct span target, const char *from, size_t size) {
+  enum { LARGE = 4096, WIDE = 16, WORD = 8 };
+  char *to = target.bytes;
+  if (target.relaxed && size >= LARGE) {
+    memmove(to, from, size);
+    return;
+  }
+  size_t at = 0;
+  for (; at + WIDE <= size; at += WIDE) {
+    atomic_thread_fence(memory_order_release);
+    memmove(to + at, from + at, WIDE);
+  }
+  atomic_thread_fence(memory_order_release);
+  if (at + WORD <= size) memmove(to + at, from + at, WORD), at += WORD;
+  atomic_thread_fence(memory_order_release);
+  if (at + WORD / 2 <= size) memmove(to + at, from + at, WORD / 2), at += WORD / 2;
+  for (; at < size; at++) __atomic_store_n(to + at, from[at], __ATOMIC_RELEASE);
+}
+
+// Only wr_id, status, vendor_err and qp_num mean anything in a failed completion.
+__attribute__((cold)) static struct ibv_wc failed(const struct qp *qp, uint64_t id, enum ibv_wc_status status) {
+  struct ibv_wc wc;
+  memset(&wc, 0xa5, sizeof wc);
+  wc.wr_id = id;
+  wc.status = status;
+  wc.vendor_err = 0x80 + status;
+  wc.qp_num = qp->ibv.qp_num;
+  return wc;
+}
+
+void finish_send(struct shard *shard, struct qp *qp, const struct ibv_send_wr *wr, uint32_t upto, enum ibv_wc_status status) {
+  static const enum ibv_wc_opcode opcodes[] = {
+      [IBV_WR_RDMA_WRITE] = IBV_WC_RDMA_WRITE, [IBV_WR_RDMA_WRITE_WITH_IMM] = IBV_WC_RDMA_WRITE,
+      [IBV_WR_SEND] = IBV_WC_SEND,             [IBV_WR_SEND_WITH_IMM] = IBV_WC_SEND,
+      [IBV_WR_RDMA_READ] = IBV_WC_RDMA_READ,   [IBV_WR_ATOMIC_CMP_AND_SWP] = IBV_WC_COMP_SWAP,
+      [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD};
+  if (status == IBV_WC_SUCCESS && !(wr->send_flags & IBV_SEND_SIGNALED) && !qp->signal_all) return;
+  struct cqe cqe = {
+      {.wr_id = wr->wr_id, .opcode = opcodes[wr->opcode], .byte_len = fetches(wr) ? length_of(wr) : 0, .qp_num = qp->ibv.qp_num},
+      &qp->sends_retired, upto};
+  if (status != IBV_WC_SUCCESS) cqe.wc = failed(qp, wr->wr_id, status);
+  complete(shard, qp->ibv.send_cq, &cqe);
+}
+
+void fail_receive(struct shard *shard, struct qp *qp, enum ibv_wc_status status) {
+  uint64_t id = qp->receive_ring[qp->receives_used++ & qp->receive_mask].id;
+  complete(shard, qp->ibv.recv_cq, &(struct cqe){failed(qp, id, status), &qp->receives_retired, qp->receives_used});
+}
+
+struct span local_span(const struct qp *qp, const struct ibv_send_wr *wr) {
+  static char nothing;
+  if (!length_of(wr)) return (struct span){.bytes = &nothing};
+  const struct ibv_sge *sge = wr->sg_list;
+  if (wr->send_flags & IBV_SEND_INLINE) return (struct span){.bytes = (char *)sge->addr};
+  return translate(qp->ibv.pd, sge->lkey, false, sge->addr, sge->length, fetches(wr) ? IBV_ACCESS_LOCAL_WRITE : 0);
+}
+
+// Delivers a request that uses up a receive. A write brings its target; a send finds it here.
+static struct outcome consume(struct shard *shard, struct qp *peer, const struct ibv_send_wr *wr, struct span target, const char *from) {
+  if (peer->receives_used == peer->receives) {
+    peer->starved = true;
+    return (struct outcome){IBV_WC_RNR_RETRY_EXC_ERR, NULL};
+  }
+  const struct receive *receive = &peer->receive_ring[peer->receives_used & peer->receive_mask];
+  uint32_t size = length_of(wr);
+  bool write = wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  if (!write && size) {
+    if (size > receive->sge.length) return (struct outcome){IBV_WC_REM_INV_REQ_ERR, "bounds"};
+    target = translate(peer->ibv.pd, receive->sge.lkey, false, receive->sge.addr, size, IBV_ACCESS_LOCAL_WRITE);
+    if (!target.bytes) return (struct outcome){IBV_WC_REM_OP_ERR, target.rule};
+  }
+  land(target, from, size);
+  struct cqe cqe = {
+      {.wr_id = receive->id, .opcode = write ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV, .byte_len = size, .imm_data = wr->imm_data,
+       .qp_num = peer->ibv.qp_num, .wc_flags = wr->opcode == IBV_WR_SEND ? 0 : IBV_WC_WITH_IMM},
+      &peer->receives_retired, ++peer->receives_used};
+  complete(shard, peer->ibv.recv_cq, &cqe);
+  return (struct outcome){0};
+}
+
+static struct outcome apply_atomic(const struct qp *peer, const struct ibv_send_wr *wr, struct span local) {
+  uint64_t addr = wr->wr.atomic.remote_addr, old = wr->wr.atomic.compare_add;
+  if (!peer->device->is.atomics) return (struct outcome){IBV_WC_REM_INV_REQ_ERR, "opcode"};
+  if (addr % sizeof old) return (struct outcome){IBV_WC_REM_INV_REQ_ERR, "alignment"};
+  struct span remote = translate(peer->ibv.pd, wr->wr.atomic.rkey, true, addr, sizeof old, IBV_ACCESS_REMOTE_ATOMIC);
+  if (!remote.bytes) return (struct outcome){IBV_WC_REM_ACCESS_ERR, remote.rule};
+  if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+    old = __atomic_fetch_add((uint64_t *)remote.bytes, old, __ATOMIC_SEQ_CST);
+  else
+    __atomic_compare_exchange_n((uint64_t *)remote.bytes, &old, wr->wr.atomic.swap, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+  memcpy(local.bytes, &old, sizeof old);
+  return (struct outcome){0};
+}
+
+static struct outcome transfer(struct shard *shard, struct qp *peer, const struct ibv_send_wr *wr, struct span local) {
+  bool send = wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM;
+  uint32_t size = length_of(wr);
+  struct span remote = {0};
+  if (!send) {
+    unsigned right = is_atomic(wr) ? IBV_ACCESS_REMOTE_ATOMIC : fetches(wr) ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+    if (!(peer->attr.qp_access_flags & right)) return (struct outcome){IBV_WC_REM_INV_REQ_ERR, "access"};
+    if (is_atomic(wr)) return apply_atomic(peer, wr, local);
+    // An empty transfer has no key to check.
+    if (size) remote = translate(peer->ibv.pd, wr->wr.rdma.rkey, true, wr->wr.rdma.remote_addr, size, right);
+    if (size && !remote.bytes) return (struct outcome){IBV_WC_REM_ACCESS_ERR, remote.rule};
+  }
+  struct outcome outcome = {0};
+  if (wr->opcode == IBV_WR_RDMA_READ) {
+    land(local, remote.bytes, size);
+  } else if (wr->opcode == IBV_WR_RDMA_WRITE) {
+    land(remote, local.bytes, size);
+  } else {
+    spin_lock(&peer->receive_lock);
+    outcome = consume(shard, peer, wr, remote, local.bytes);
+    spin_unlock(&peer->receive_lock);
+  }
+  return outcome;
+}
+
+struct outcome execute(struct shard *shard, struct qp *qp, struct qp *peer, const struct ibv_send_wr *wr) {
+  const struct ibv_qp_attr *ours = &qp->attr, *theirs = &peer->attr;
+  uint32_t size = length_of(wr);
+  if (size > qp->device->ports[ours->port_num - 1].is.max_message || (is_atomic(wr) && size != sizeof(uint64_t)))
+    return (struct outcome){IBV_WC_LOC_LEN_ERR, "message-size"};
+  struct span local = local_span(qp, wr);
+  // A bad local buffer was reported when it was posted.
+  if (!local.bytes) return (struct outcome){IBV_WC_LOC_PROT_ERR, NULL};
+  if (ours->path_mtu != theirs->path_mtu && size > 128u << (ours->path_mtu < theirs->path_mtu ? ours : theirs)->path_mtu)
+    return (struct outcome){IBV_WC_REM_INV_REQ_ERR, "mtu"};
+  // Hardware fails only once too many are really in flight; here being allowed to is enough.
+  if (fetches(wr) && (!ours->max_rd_atomic || ours->max_rd_atomic > theirs->max_dest_rd_atomic))
+    return (struct outcome){IBV_WC_REM_INV_REQ_ERR, "reads"};
+  struct outcome outcome = transfer(shard, peer, wr, local);
+  if (outcome.status == IBV_WC_SUCCESS) {
+    shard->totals.bytes += size;
+    qp->total_bytes += size;
+  }
+  return outcome;
+}

@@ -1,0 +1,60 @@
+// Faults that take effect at once: ports, addresses, devices and held traffic.
+#include "nic.h"
+
+void flip_port(struct device *device, int number, enum simnic_switch which, bool on) {
+  struct port *port = port_of(device, number);
+  bool *flag = which == SIMNIC_PORT_DOWN ? &port->is.down : which == SIMNIC_BLACKHOLE ? &port->blackhole : &port->held;
+  if (which == SIMNIC_PORT_DOWN && *flag != on) raise_device_event(device, on ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE, number);
+  *flag = on;
+}
+
+static struct device *device_named(const char *name) {
+  struct fabric *fabric = current_fabric();
+  for (int i = 0; i < fabric->is.devices; i++)
+    if (strcmp(fabric->devices[i].is.name, name) == 0) return &fabric->devices[i];
+  return NULL;
+}
+
+int simnic_switch(const char *name, int number, enum simnic_switch which, bool on) {
+  EXCLUSIVE;
+  struct fabric *fabric = current_fabric();
+  const struct device *only = device_named(name);
+  if (name[0] && (!only || (number && !port_of(only, number)))) return ENODEV;
+  for (struct device *device = fabric->devices; device < fabric->devices + fabric->is.devices; device++)
+    for (int port = 1; port <= device->is.ports; port++)
+      if ((!only || device == only) && (!number || port == number)) flip_port(device, port, which, on);
+  run_engine(shard, NULL);
+  return 0;
+}
+
+int simnic_set_gid(const char *name, int number, int index, const struct simnic_gid *gid) {
+  EXCLUSIVE;
+  struct device *device = device_named(name);
+  struct port *port = device ? port_of(device, number) : NULL;
+  if (!port || index < 0 || index >= SIMNIC_GIDS) return ENODEV;
+  port->is.gids[index] = *gid;
+  raise_device_event(device, IBV_EVENT_GID_CHANGE, number);
+  run_engine(shard, NULL);
+  return 0;
+}
+
+int simnic_kill_device(const char *name) {
+  EXCLUSIVE;
+  struct device *device = device_named(name);
+  if (!device) return ENODEV;
+  device->dead = true;
+  raise_device_event(device, IBV_EVENT_DEVICE_FATAL, 0);
+  for (struct qp *qp = NULL; (qp = next_qp(qp));)
+    if (qp->device == device) halt(shard, qp);
+  run_engine(shard, NULL);
+  return 0;
+}
+
+int simnic_hold_qp(uint32_t number, bool on) {
+  EXCLUSIVE;
+  struct qp *qp = qp_numbered(number);
+  if (!qp) return ENOENT;
+  qp->held = on;
+  run_engine(shard, NULL);
+  return 0;
+}

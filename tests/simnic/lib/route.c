@@ -1,0 +1,41 @@
+// Whether what a queue pair sends reaches its peer, and the answer comes back.
+#include "nic.h"
+
+static bool link_local(const struct simnic_gid *gid) { return gid->raw[0] == 0xfe && (gid->raw[1] & 0xc0) == 0x80; }
+
+// Reports whether packets that qp sends are delivered to the port of peer.
+static bool addresses(const struct qp *qp, const struct qp *peer) {
+  const struct port *from = qp_port(qp), *to = qp_port(peer);
+  const struct ibv_ah_attr *ah = &qp->attr.ah_attr;
+  if (ah->is_global && memcmp(&qp->source, &from->is.gids[ah->grh.sgid_index], sizeof qp->source)) return false;
+  if (from->is.infiniband && !ah->is_global) return ah->dlid == to->is.lid;
+  if (from->is.routed && from != to && (qp->source.version != 2 || link_local(&qp->source))) return false;
+  for (const struct simnic_gid *gid = to->is.gids; gid < to->is.gids + SIMNIC_GIDS; gid++) {
+    if (memcmp(gid->raw, ah->grh.dgid.raw, sizeof gid->raw)) continue;
+    // Between InfiniBand subnets the LID is the FLID that the GID carries.
+    if (from->is.infiniband) return ah->dlid == to->is.lid || ah->dlid == (gid->raw[4] << 8 | gid->raw[5]);
+    if (gid->version == qp->source.version) return true;
+  }
+  return false;
+}
+
+static bool carries(const struct qp *qp) { return !qp->device->dead && !qp_port(qp)->is.down && !qp_port(qp)->blackhole; }
+
+enum path find_path(struct qp *qp, struct qp **found) {
+  struct qp *peer = qp_numbered(qp->attr.dest_qp_num);
+  if (peer && (peer->device->fabric != qp->device->fabric || !qp_port(peer))) peer = NULL;
+  *found = peer;
+  const struct port *from = qp_port(qp), *to = peer ? qp_port(peer) : NULL;
+  if (qp->held || from->held || (to && to->held)) return PATH_HELD;
+  if (!peer || !carries(qp) || !carries(peer) || peer->attr.qp_state == IBV_QPS_ERR) return PATH_DEAD;
+  if (from->is.network != to->is.network || from->is.infiniband != to->is.infiniband || !addresses(qp, peer)) return PATH_DEAD;
+  if (peer->attr.qp_state == IBV_QPS_INIT) return PATH_EARLY;
+  if (peer->attr.dest_qp_num != qp->ibv.qp_num || !addresses(peer, qp) || qp->attr.pkey_index != peer->attr.pkey_index) return PATH_DEAD;
+  if ((qp->attr.sq_psn ^ peer->attr.rq_psn) & PSN_MASK) {
+    if (!qp->accused)
+      violation("psn", "QP %u starts at PSN %u, but QP %u expects %u", qp->ibv.qp_num, qp->attr.sq_psn, peer->ibv.qp_num, peer->attr.rq_psn);
+    qp->accused = true;
+    return PATH_DEAD;
+  }
+  return PATH_OPEN;
+}
