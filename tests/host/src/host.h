@@ -67,8 +67,8 @@ void host_logger(ncclDebugLogLevel level, unsigned long subsystems, const char *
 void plugin_load(struct plugin *plugin);
 ncclResult_t plugin_try_init(struct plugin *plugin, ncclDebugLogger_t logger);
 // Initialises the net table and chooses a device, by the options dev and fuse.
-void plugin_init(struct plugin *plugin);
-void plugin_open(struct plugin *plugin); // both of the above
+void plugin_init(struct plugin *plugin, ncclDebugLogger_t logger);
+void plugin_open(struct plugin *plugin); // plugin_load and plugin_init
 void plugin_close(struct plugin *plugin);
 
 // ranks.c: what NCCL's bootstrap does, through shared memory.
@@ -152,6 +152,16 @@ void group_register(struct group *group, size_t data_size, size_t signals);
 void group_wait(const struct group *group, void **requests, size_t count);
 void group_close(struct group *group);
 
+// background.c
+
+// Connects to itself, moves checked data and closes.
+void exchange_once(const struct plugin *plugin);
+// Does so over and over on another thread.
+struct background *background_start(const struct plugin *plugin);
+// Returns once a whole exchange has run since the call.
+void background_await(struct background *background);
+void background_stop(struct background *background);
+
 // The scenarios, described in main.c.
 
 void allreduce_run(const struct rank *rank, const struct plugin *plugin);
@@ -159,7 +169,7 @@ void alltoall_run(const struct rank *rank, const struct plugin *plugin);
 void bench_stream(void), bench_trickle(void), bench_empty(void), bench_gap(void), bench_put(void);
 void bench_pingpong(void), bench_flow(void);
 void bench_connect(void), bench_setup(void), bench_idle(void);
-void guest_settings(void), guest_reload(void), guest_exit(void), guest_cycles(void), guest_pinned(void);
+void guest_settings(void), guest_reload(void), guest_exit(void), guest_pinned(void);
 void guest_neighbour(void), guest_stderr(void), guest_crash(void), guest_panic(void);
 void guest_fork(void), guest_orphan(void);
 void guest_handlers(void), guest_sigwait(void), guest_faults(void);

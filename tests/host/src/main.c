@@ -43,6 +43,19 @@ static const struct scenario {
     {"connect", bench_connect, "connections=500", "time and resources to open connections, both ends together"},
     {"setup", bench_setup, "ranks=8 contexts=4 late_ms=0", "time and resources per rank to set up a group"},
     {"idle", bench_idle, "connections=16 ms=500", "memory added by loading, and CPU used without calls"},
+
+    {"settings", guest_settings, "", "settings made after the process started"},
+    {"reload", guest_reload, "lives=400", "lives from dlopen to dlclose, each on a new thread"},
+    {"exit", guest_exit, "", "exit in the middle of traffic"},
+    {"pinned", guest_pinned, "widen=1", "loading while pinned to one CPU, then 8 calling threads"},
+    {"neighbour", guest_neighbour, "other=", "loading beside another library"},
+    {"stderr", guest_stderr, "closed=0", "stderr a broken pipe, or closed"},
+    {"fork", guest_fork, "", "forked children that call the plugin"},
+    {"orphan", guest_orphan, "", "a peer that dies and leaves a forked child"},
+    {"handlers", guest_handlers, "when=before-load onstack=0 rounds=200", "the host's signal handlers, during traffic"},
+    {"sigwait", guest_sigwait, "", "signals that the host blocks and waits for"},
+    {"faults", guest_faults, "when=before-load onstack=0", "the host's own recovery from SIGSEGV"},
+    {"crash", guest_crash, "", "a fault in C code that Go called"},
 };
 
 static int usage(void) {

@@ -54,8 +54,8 @@ ncclResult_t plugin_try_init(struct plugin *plugin, ncclDebugLogger_t logger) {
   return plugin->net->init(&plugin->ctx, 1, &config, logger, NULL);
 }
 
-void plugin_init(struct plugin *plugin) {
-  CHECK(plugin_try_init(plugin, host_logger));
+void plugin_init(struct plugin *plugin, ncclDebugLogger_t logger) {
+  CHECK(plugin_try_init(plugin, logger));
   int count;
   CHECK(plugin->net->devices(&count));
   uint64_t dev = option("dev"), fuse = option("fuse");
@@ -73,7 +73,7 @@ void plugin_init(struct plugin *plugin) {
 
 void plugin_open(struct plugin *plugin) {
   plugin_load(plugin);
-  plugin_init(plugin);
+  plugin_init(plugin, host_logger);
 }
 
 void plugin_close(struct plugin *plugin) {
