@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <stdio.h>
 
+struct keel_ibv keel_ibv_library;
+
 // Verbs fail with an errno, with its negative, or with -1 and errno set.
 static int failure(int result) {
   if (result == -1) return errno ? errno : EIO;
@@ -149,6 +151,7 @@ int keel_ibv_post_send(struct ibv_qp *qp, struct ibv_send_wr wr, struct ibv_sge 
 }
 
 int keel_ibv_post_empty_recvs(struct ibv_qp *qp, uint64_t id, int n) {
+  if (n <= 0) return 0;
   struct ibv_recv_wr chain[n], *bad;
   for (int i = 0; i < n; i++) chain[i] = (struct ibv_recv_wr){.wr_id = id, .next = i + 1 < n ? &chain[i + 1] : NULL};
   return failure(ibv_post_recv(qp, chain, &bad));

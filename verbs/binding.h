@@ -21,6 +21,9 @@ struct keel_ibv {
 #undef KEEL_IBV_FIELD
 };
 
+// It lives in C, because cgo refuses a pointer to a Go global that holds pointers.
+extern struct keel_ibv keel_ibv_library;
+
 // An asynchronous event, copied out so that it is acknowledged at once.
 struct keel_ibv_event {
   enum ibv_event_type type;

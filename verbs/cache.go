@@ -104,10 +104,10 @@ func (l *Lease) ReleaseDescriptor(keep bool) error {
 	e := l.entry
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for pd := range l.held {
-		e.ledger = pd.Device.ledger
-	}
 	if keep && e.kept == nil {
+		for pd := range e.mrs {
+			e.ledger = pd.Device.ledger
+		}
 		fd, err := duplicate(e.ledger, given.FD)
 		if err != nil {
 			return fmt.Errorf("keeping the descriptor of %s: %w", l.memory, err)

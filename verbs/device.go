@@ -30,8 +30,7 @@ import (
 type Addr = cmem.Addr
 
 var (
-	library C.struct_keel_ibv
-	ibv     = &library
+	ibv = &C.keel_ibv_library
 
 	load = sync.OnceValue(func() error {
 		var why [256]C.char
