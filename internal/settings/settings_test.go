@@ -1,0 +1,104 @@
+package settings_test
+
+import (
+	"errors"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"keel/internal/errs"
+	"keel/internal/settings"
+)
+
+func load(t *testing.T, env settings.Env) *settings.Settings {
+	t.Helper()
+	s, warnings, err := settings.Load(env)
+	if err != nil || warnings != nil {
+		t.Fatalf("%v gave %v and the warnings %q", env, err, warnings)
+	}
+	return s
+}
+
+func TestDefaults(t *testing.T) {
+	s := load(t, nil)
+	if s.Transport != settings.Auto || s.Sysfs != "/sys" || s.PeerTimeout != time.Minute || s.IB.GIDIndex != settings.Unset ||
+		s.IB.Family != settings.IPv4 || s.Socket.Family != settings.AnyFamily || s.IB.RetryTime().Round(time.Second) != 34*time.Second {
+		t.Errorf("got %+v", s)
+	}
+}
+
+func TestEveryDefaultIsValidAndDocumented(t *testing.T) {
+	env := settings.Env{}
+	for _, v := range settings.Table() {
+		if _, seen := env[v.Name]; seen || v.Doc == "" || v.Supported() != (v.Allowed != "") {
+			t.Errorf("%s is listed twice or not described", v.Name)
+		}
+		env[v.Name] = v.Default
+	}
+	load(t, env)
+}
+
+func TestSpellings(t *testing.T) {
+	s := load(t, settings.Env{
+		"NCCL_KEEL_TRANSPORT": " TCP ", "NCCL_KEEL_RECOVERY_TIMEOUT": "0.25", "NCCL_IB_TC": "0x6a", "NCCL_IB_SL": "010",
+		"NCCL_IB_ADAPTIVE_ROUTING": "-2", "NCCL_IB_ADDR_RANGE": "192.0.2.0/24", "NCCL_IB_TIMEOUT": "", "SYSFS_PATH": "/other",
+	})
+	if s.Transport != settings.TCP || s.RecoveryTimeout != 250*time.Millisecond || s.IB.TC != 106 || s.IB.SL != 8 ||
+		s.IB.AdaptiveRouting != settings.Unset || s.IB.Range != netip.MustParsePrefix("192.0.2.0/24") || s.IB.Timeout != 20 || s.Sysfs != "/other" {
+		t.Errorf("got %+v", s)
+	}
+}
+
+func TestBadValuesAreNamedWithWhatIsAllowed(t *testing.T) {
+	for _, c := range []struct{ name, value, allowed string }{
+		{"NCCL_IB_TIMEOUT", "60", "0 to 31"},
+		{"NCCL_IB_TIMEOUT", "soon", "0 to 31"},
+		{"NCCL_IB_RETRY_CNT", "8", "0 to 7"},
+		{"NCCL_IB_AR_THRESHOLD", "99999999999999999999", "0 or more"},
+		{"NCCL_IB_DISABLE", "yes", "0 or 1"},
+		{"NCCL_KEEL_TRANSPORT", "udp", "auto, verbs, tcp"},
+		{"NCCL_KEEL_PEER_TIMEOUT", "NaN", "seconds"},
+		{"NCCL_IB_ADDR_RANGE", "192.0.2.1", "CIDR"},
+		{"NCCL_IB_HCA", "mlx5_0:one", "name[:port"},
+		{"NCCL_IB_HCA", "mlx5_0,^mlx5_1", "name[:port"},
+		{"NCCL_IB_HCA", "a:1:2:3:4", "name[:port"},
+	} {
+		_, _, err := settings.Load(settings.Env{c.name: c.value})
+		if !errors.Is(err, errs.Usage) || !containsAll(err.Error(), c.name, c.value, c.allowed) {
+			t.Errorf("%s=%s gave %v", c.name, c.value, err)
+		}
+	}
+}
+
+func containsAll(text string, parts ...string) bool {
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			return false
+		}
+	}
+	return true
+}
+
+func TestWarnings(t *testing.T) {
+	for _, name := range []string{"NCCL_IB_DATA_DIRECT", "NCCL_KEEL_TRANSPROT", "NCCL_IB_TIMEOUT"} {
+		_, warnings, err := settings.Load(settings.Env{name: "0", "NCCL_DEBUG": "INFO"})
+		if err != nil || len(warnings) != 1 || !strings.HasPrefix(warnings[0], name+"=0") {
+			t.Errorf("%s=0 gave %v and the warnings %q", name, err, warnings)
+		}
+	}
+}
+
+func TestVerbsCannotBeBothRequiredAndDisabled(t *testing.T) {
+	if _, _, err := settings.Load(settings.Env{"NCCL_IB_DISABLE": "1", "NCCL_KEEL_TRANSPORT": "verbs"}); !errors.Is(err, errs.Usage) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestProcessEnv(t *testing.T) {
+	t.Setenv("NCCL_IB_HCA", "=a")
+	t.Setenv("UNRELATED", "1")
+	if env := settings.ProcessEnv(); env["NCCL_IB_HCA"] != "=a" || env["UNRELATED"] != "" {
+		t.Errorf("got %v", env)
+	}
+}
