@@ -89,7 +89,7 @@ struct keel_head {
 struct keel_region {
   uint64_t addr, size;
   struct keel_net *net;
-  uint64_t gpu;
+  uint32_t gpu, needs_flush;
   uint32_t lkeys[KEEL_NICS], rkeys[KEEL_NICS];
 };
 

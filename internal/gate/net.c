@@ -229,7 +229,7 @@ int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct
                 struct keel_message **request) {
   *request = NULL;
   if (RARELY(keel_forked)) return KEEL_USAGE;
-  while (--n >= 0 && !(sizes[n] > 0 && regions && regions[n] && regions[n]->gpu)) continue;
+  while (--n >= 0 && !(sizes[n] > 0 && regions && regions[n] && regions[n]->needs_flush)) continue;
   if (n < 0) return KEEL_OK;
   lock(&c->head);
   int class = iflush(c, data[n], regions[n], request);

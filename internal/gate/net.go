@@ -64,9 +64,9 @@ type Region struct {
 	Addr cmem.Addr
 	Size uint64
 	Net  *Net
-	// NeedsFlush is 1 for GPU memory, unless flushing is turned off.
-	NeedsFlush uint64
-	// The keys are by the position of the NIC in the connection's path.
+	// These are 0 or 1.
+	GPU, NeedsFlush uint32
+	// The keys are by the position of the pair of NICs in the connection's path.
 	LKeys, RKeys [MaxNICs]uint32
 }
 

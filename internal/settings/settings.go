@@ -53,6 +53,8 @@ type Settings struct {
 	SetupTimeout    time.Duration
 	RecoveryTimeout time.Duration
 	FailbackDelay   time.Duration
+	Stat            bool
+	StuckAfter      time.Duration
 	Sysfs           string
 	IB              IB
 	Socket          Socket

@@ -25,6 +25,8 @@ func (s *Settings) table() []Variable {
 		{"NCCL_KEEL_SETUP_TIMEOUT", "600", "How long to wait for a peer or rank to take its part in connecting or in a collective call. 0 waits for ever.", seconds(&s.SetupTimeout, 0)},
 		{"NCCL_KEEL_RECOVERY_TIMEOUT", "60", "How long a verbs connection may be without a working path before it fails. 0 turns recovery off.", seconds(&s.RecoveryTimeout, 0)},
 		{"NCCL_KEEL_FAILBACK_DELAY", "10", "How long a port must have been up before traffic returns to it. Doubles with each flap, up to 64 times.", seconds(&s.FailbackDelay, 0.01)},
+		{"NCCL_KEEL_STAT", "1", "Answers `keel stat` on a local socket that only the same user and root may read.", flag(&s.Stat)},
+		{"NCCL_KEEL_STUCK_AFTER", "120", "A connection whose oldest request has been pending this long logs one warning. 0 turns that off.", seconds(&s.StuckAfter, 0)},
 
 		{"NCCL_IB_DISABLE", "0", "1 makes Keel use TCP.", flag(&ib.Disable)},
 		{"NCCL_IB_HCA", "", "The ports to use. Names match by prefix; a leading `=` matches exactly and `^` excludes.", filter(&ib.HCA, "[^][=]name[:port[:rail[:plane]]],...")},

@@ -1,0 +1,151 @@
+// Package core is one instance of Keel: the settings, devices and control channel
+// that its connections and groups share. Instances know nothing of each other.
+package core
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"keel/internal/control"
+	"keel/internal/errs"
+	"keel/internal/fabric"
+	"keel/internal/ledger"
+	"keel/internal/logging"
+	"keel/internal/settings"
+	"keel/internal/sock"
+	"keel/internal/stat"
+	"keel/internal/undo"
+	"keel/internal/version"
+)
+
+// Instance is what [Open] returns.
+type Instance struct {
+	Settings *settings.Settings
+	Ledger   *ledger.Ledger
+	Log      logging.Func
+	// Transport is Verbs or TCP.
+	Transport settings.Transport
+	// Fabric is nil on TCP.
+	Fabric  *fabric.Fabric
+	Node    *control.Node
+	Monitor *stat.Monitor
+
+	undo undo.Stack
+
+	mu       sync.Mutex
+	devices  []*Device
+	physical int
+}
+
+// Open reads the settings and chooses the transport and its devices.
+func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, err error) {
+	s, warnings, err := settings.Load(env)
+	warn := func(lines []string) {
+		for _, line := range lines {
+			log.Warnf("%s", line)
+		}
+	}
+	if warn(warnings); err != nil {
+		return nil, err
+	}
+	all, warnings, err := sock.Interfaces(&s.Socket)
+	if warn(warnings); err != nil {
+		return nil, err
+	}
+	in := &Instance{Settings: s, Ledger: l, Log: log, Transport: settings.TCP}
+	defer in.undo.OnError(&err)
+	if s.Transport != settings.TCP && !s.IB.Disable {
+		f := fabric.Open(s, l, log)
+		warn(f.Surprises)
+		if err := in.consider(f); err != nil {
+			return nil, err
+		}
+	}
+	interfaces := sock.Chosen(all)
+	if in.Fabric != nil {
+		in.devices = nicDevices(in.Fabric.NICs)
+	} else {
+		in.devices = interfaceDevices(interfaces, s.Sysfs)
+	}
+	in.physical = len(in.devices)
+	in.Node = control.NewNode(s, l, log, interfaces)
+	in.undo.Push(in.Node.Close)
+	in.Monitor = stat.Start(s, in.Transport, l, log)
+	in.undo.Push(in.Monitor.Close)
+	log.Infof("%s", in.summary(interfaces))
+	return in, nil
+}
+
+// consider takes the fabric if it has a port, and otherwise closes it.
+func (in *Instance) consider(f *fabric.Fabric) error {
+	if len(f.NICs) > 0 {
+		in.Transport, in.Fabric = settings.Verbs, f
+		in.undo.Push(f.Close)
+		for _, r := range f.Rejected {
+			if !r.Asked {
+				in.Log.Infof("%s", r)
+			}
+		}
+		return nil
+	}
+	if in.Settings.Transport == settings.Verbs {
+		return errs.Join(fmt.Errorf("NCCL_KEEL_TRANSPORT=verbs, but no RDMA port is usable: %s", f.WhyNone()), f.Close())
+	}
+	if len(f.Rejected) > 0 {
+		in.Log.Warnf("using TCP although this host has RDMA hardware: %s. NCCL_KEEL_TRANSPORT=verbs makes this an error, and =tcp silences it", f.WhyNone())
+	}
+	return f.Close()
+}
+
+// summary is the start-up line.
+func (in *Instance) summary(interfaces []sock.Interface) string {
+	var links, nics []string
+	for _, i := range interfaces {
+		links = append(links, fmt.Sprintf("%s %s MTU %d", i.Name, i.Addr.Addr(), i.MTU))
+	}
+	start := fmt.Sprintf("Keel %s, transport %s: ", version.Release, in.Transport)
+	if in.Fabric == nil {
+		return start + strings.Join(links, ", ") + "; GPUDirect off"
+	}
+	for _, n := range in.Fabric.NICs {
+		a := n.FirstAddress
+		nics = append(nics, fmt.Sprintf("%s %s MTU %d %d Gb/s GPUDirect %s", a, a.Link, a.MTU, n.Port.Speed/1000, gpuDirect(n)))
+	}
+	ib := &in.Settings.IB
+	return fmt.Sprintf("%s%s; NICs retry for %s; control on %s", start, strings.Join(nics, ", "), ib.RetryTime().Round(time.Millisecond), strings.Join(links, ", "))
+}
+
+func gpuDirect(n *fabric.NIC) string {
+	switch {
+	case n.PeerMemory && n.DMABuf:
+		return "peermem+dma-buf"
+	case n.PeerMemory:
+		return "peermem"
+	case n.DMABuf:
+		return "dma-buf"
+	}
+	return "off"
+}
+
+// Devices returns the physical devices, and then the fused ones.
+func (in *Instance) Devices() []*Device {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return slices.Clone(in.devices)
+}
+
+// Device returns the device with an index.
+func (in *Instance) Device(index int) (*Device, error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if index < 0 || index >= len(in.devices) {
+		return nil, errs.Argument.Errorf("there is no device %d; this host has devices 0 to %d", index, len(in.devices)-1)
+	}
+	return in.devices[index], nil
+}
+
+// Close releases the instance, whose connections must be closed.
+func (in *Instance) Close() error { return in.undo.Run() }

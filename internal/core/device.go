@@ -1,0 +1,139 @@
+package core
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"keel/internal/errs"
+	"keel/internal/fabric"
+	"keel/internal/gate"
+	"keel/internal/settings"
+	"keel/internal/sock"
+	"keel/verbs"
+)
+
+const (
+	maxDevices = 256
+	// What NCCL assumes of a link that does not say, and of sockets.
+	unknownSpeed = 10000
+	socketComms  = 65536
+	maxMessage   = 1<<31 - 1 // test reports sizes as an int
+)
+
+// Device is what NCCL knows by an index: a port, fused ports, or an interface.
+type Device struct {
+	Name, PCIPath      string
+	GUID               uint64
+	Speed, Port        int
+	Rail, Plane        int
+	MaxComms, MaxRecvs int
+	MaxMessage         int
+	PeerMemory, DMABuf bool
+	// Members is the indices of the physical devices.
+	Members []int
+	// NICs is empty on TCP, and Interface 0 on verbs.
+	NICs      []*fabric.NIC
+	Interface int
+}
+
+func nicDevices(nics []*fabric.NIC) (devices []*Device) {
+	for _, n := range nics {
+		devices = append(devices, &Device{
+			Name: n.Name, PCIPath: n.PCIPath, GUID: n.Device.GUID, Speed: n.Port.Speed, Port: n.Port.Number, Rail: n.Rail, Plane: n.Plane,
+			MaxComms: n.Device.MaxQPs, MaxRecvs: gate.MaxGroup, MaxMessage: int(min(n.Port.MaxMessage, maxMessage)),
+			PeerMemory: n.PeerMemory, DMABuf: n.DMABuf, Members: []int{n.Index}, NICs: []*fabric.NIC{n},
+		})
+	}
+	return devices
+}
+
+func interfaceDevices(interfaces []sock.Interface, sysfs string) (devices []*Device) {
+	for index, i := range interfaces {
+		dir := filepath.Join(sysfs, "class/net", i.Name)
+		text, _ := os.ReadFile(filepath.Join(dir, "speed")) // virtual links have none
+		speed, _ := strconv.Atoi(strings.TrimSpace(string(text)))
+		if speed <= 0 {
+			speed = unknownSpeed
+		}
+		devices = append(devices, &Device{
+			Name: i.Name, PCIPath: fabric.PCIPath(dir), GUID: uint64(index), Speed: speed, Rail: settings.Unset, Plane: settings.Unset,
+			MaxComms: socketComms, MaxRecvs: 1, MaxMessage: maxMessage, Members: []int{index}, Interface: index,
+		})
+	}
+	return devices
+}
+
+// Admit returns why the device cannot register m, or nil.
+func (d *Device) Admit(m verbs.Memory) error {
+	switch {
+	case m.Addr == 0 && m.Size > 0, m.Addr+verbs.Addr(m.Size) < m.Addr:
+		return errs.Argument.Errorf("cannot register %s", m)
+	case m.GPU && len(d.NICs) == 0:
+		return errs.Argument.Errorf("cannot register %s: TCP takes host memory only", m)
+	case m.DMABuf != nil && !d.DMABuf:
+		return errs.Argument.Errorf("cannot register %s: %s does not take dma-buf", m, d.Name)
+	}
+	return nil
+}
+
+// Fuse adds a device made of physical ones, and returns its index.
+func (in *Instance) Fuse(members []int) (int, error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	switch {
+	case in.Fabric == nil:
+		return 0, errs.Usage.Errorf("TCP interfaces cannot be fused")
+	case len(members) == 0 || len(members) > gate.MaxNICs:
+		return 0, errs.Usage.Errorf("cannot fuse %d NICs; a device has 1 to %d", len(members), gate.MaxNICs)
+	case len(members) > 1 && !in.Settings.IB.MergeNICs:
+		return 0, errs.Usage.Errorf("NICs are not fused, because NCCL_IB_MERGE_NICS=0")
+	case len(in.devices) == maxDevices:
+		return 0, errs.Usage.Errorf("there are %d devices already", maxDevices)
+	}
+	var fused Device
+	for i, index := range members {
+		if index < 0 || index >= in.physical || slices.Contains(members[:i], index) {
+			return 0, errs.Argument.Errorf("cannot fuse devices %v; the physical ones are 0 to %d, and each may appear once", members, in.physical-1)
+		}
+		if d := in.devices[index]; i == 0 {
+			fused = *d
+		} else if err := fused.join(d); err != nil {
+			return 0, err
+		}
+	}
+	in.devices = append(in.devices, &fused)
+	in.Log.Infof("device %d is %s", len(in.devices)-1, fused.Name)
+	return len(in.devices) - 1, nil
+}
+
+func (d *Device) join(next *Device) error {
+	if a, b := d.NICs[0].Port.Link, next.NICs[0].Port.Link; a != b {
+		return errs.Usage.Errorf("cannot fuse %s, which is %s, with %s, which is %s; choose ports of one kind with NCCL_IB_HCA", d.Name, a, next.Name, b)
+	}
+	d.Name += "+" + next.Name
+	d.Speed += next.Speed
+	d.MaxComms, d.MaxMessage = min(d.MaxComms, next.MaxComms), min(d.MaxMessage, next.MaxMessage)
+	d.PeerMemory, d.DMABuf = d.PeerMemory && next.PeerMemory, d.DMABuf && next.DMABuf
+	d.Members, d.NICs = slices.Concat(d.Members, next.Members), slices.Concat(d.NICs, next.NICs)
+	if d.Rail != next.Rail {
+		d.Rail = settings.Unset
+	}
+	if d.Plane != next.Plane {
+		d.Plane = settings.Unset
+	}
+	return nil
+}
+
+// Unfuse forgets the fused devices, and returns their members. Connections on them go on.
+func (in *Instance) Unfuse() (members [][]int) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	for _, d := range in.devices[in.physical:] {
+		members = append(members, d.Members)
+	}
+	in.devices = slices.Clip(in.devices[:in.physical])
+	return members
+}

@@ -1,0 +1,212 @@
+// Package fabric is an instance's RDMA ports: which to use, their addresses and
+// health, and how to connect queue pairs between them.
+package fabric
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"keel/internal/errs"
+	"keel/internal/ledger"
+	"keel/internal/logging"
+	"keel/internal/settings"
+	"keel/internal/task"
+	"keel/internal/undo"
+	"keel/verbs"
+)
+
+// maxNICs is the most that NCCL's topology takes.
+const maxNICs = 32
+
+// Rejection is a device or port that is not used.
+type Rejection struct {
+	Name string
+	// Port is 0 if the whole device is meant.
+	Port int
+	// Asked says that the settings leave it out.
+	Asked  bool
+	Reason string
+}
+
+func (r Rejection) String() string {
+	if r.Port == 0 {
+		return r.Name + " " + r.Reason
+	}
+	return fmt.Sprintf("%s port %d %s", r.Name, r.Port, r.Reason)
+}
+
+// Fabric is the ports in use.
+type Fabric struct {
+	NICs     []*NIC
+	Rejected []Rejection
+	// Unavailable, if not nil, says why no device could be listed.
+	Unavailable error
+	// Surprises concern NCCL_IB_HCA.
+	Surprises []string
+	Cache     verbs.Cache
+
+	settings *settings.Settings
+	ledger   *ledger.Ledger
+	log      logging.Func
+	tasks    task.Group
+	undo     undo.Stack
+	warned   sync.Map
+
+	mu       sync.Mutex
+	watchers map[*Watch]struct{}
+}
+
+// Open finds the usable ports. There may be none.
+func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
+	f := &Fabric{settings: s, ledger: l, log: log, watchers: map[*Watch]struct{}{}}
+	f.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
+	devices, err := verbs.OpenDevices(l)
+	f.Unavailable = err
+	slices.SortStableFunc(devices, func(a, b *verbs.Device) int {
+		if !s.IB.PCIOrder {
+			return 0
+		}
+		return cmp.Compare(pciPath(a), pciPath(b))
+	})
+	var seen []settings.Candidate
+	for _, d := range devices {
+		for port := 1; port <= max(d.Ports, 1); port++ {
+			seen = append(seen, settings.Candidate{Name: d.Name, Port: port})
+		}
+		f.adopt(d)
+	}
+	f.noteUnlisted(devices)
+	if len(seen) > 0 {
+		f.Surprises = s.IB.HCA.Surprises("NCCL_IB_HCA", seen)
+	}
+	return f
+}
+
+// adopt takes a device's usable ports, or closes it.
+func (f *Fabric) adopt(d *verbs.Device) {
+	var release undo.Stack
+	release.Push(d.Close)
+	var nics []*NIC
+	err := d.Err
+	if err == nil {
+		nics = f.usablePorts(d)
+	}
+	if len(nics) > 0 {
+		err = f.equip(d, nics, &release)
+	}
+	if err == nil && len(nics) > 0 {
+		f.NICs = append(f.NICs, nics...)
+		f.undo.Push(release.Run)
+		return
+	}
+	if err = errs.Join(err, release.Run()); err != nil {
+		_, wanted := f.settings.IB.HCA.Select(d.Name, settings.Unset)
+		f.Rejected = append(f.Rejected, Rejection{d.Name, 0, !wanted, fmt.Sprintf("cannot be opened: %v; check the permissions of /dev/infiniband", err)})
+	}
+}
+
+func (f *Fabric) usablePorts(d *verbs.Device) (nics []*NIC) {
+	for port := 1; port <= d.Ports; port++ {
+		term, wanted := f.settings.IB.HCA.Select(d.Name, port)
+		rejection := Rejection{d.Name, port, !wanted, "is not selected by NCCL_IB_HCA=" + f.settings.IB.HCA.Text}
+		if index := len(f.NICs) + len(nics); wanted && index == maxNICs {
+			rejection.Reason = fmt.Sprintf("comes after the %d ports that NCCL can use; choose with NCCL_IB_HCA", maxNICs)
+			f.warnOnce("cap", "%s", rejection)
+		} else if wanted {
+			nic, err := f.newNIC(d, port, index, term)
+			if err == nil {
+				nics = append(nics, nic)
+				continue
+			}
+			rejection.Reason = "is unusable: " + err.Error()
+		}
+		f.Rejected = append(f.Rejected, rejection)
+	}
+	return nics
+}
+
+// equip gives the ports of one device what they share.
+func (f *Fabric) equip(d *verbs.Device, nics []*NIC, release *undo.Stack) error {
+	pd, err := d.NewPD()
+	if err != nil {
+		return err
+	}
+	release.Push(pd.Close)
+	dmabuf, err := pd.SupportsDMABuf()
+	if err != nil {
+		f.log.Warnf("%s: dma-buf is not offered, because the probe for it failed: %v", d.Name, err)
+	}
+	peermem := HasPeerMemory(f.settings.Sysfs)
+	for _, nic := range nics {
+		nic.PD, nic.DMABuf, nic.PeerMemory = pd, dmabuf, peermem
+	}
+	events, err := d.Events()
+	if err != nil {
+		return err
+	}
+	ended := make(chan struct{})
+	f.tasks.Go(func() {
+		defer close(ended)
+		f.listen(events, nics)
+	})
+	release.Push(func() error {
+		err := events.Close()
+		<-ended
+		return err
+	})
+	return nil
+}
+
+// HasPeerMemory reports whether a module lets NICs register GPU memory by its address.
+func HasPeerMemory(sysfs string) bool {
+	return slices.ContainsFunc([]string{"module/nvidia_peermem", "kernel/mm/memory_peers/nv_mem", "kernel/mm/memory_peers/nv_mem_nc"}, func(dir string) bool {
+		_, err := os.Stat(filepath.Join(sysfs, dir, "version"))
+		return err == nil
+	})
+}
+
+// noteUnlisted rejects the devices that the kernel has and libibverbs does not show.
+func (f *Fabric) noteUnlisted(listed []*verbs.Device) {
+	entries, _ := os.ReadDir(filepath.Join(f.settings.Sysfs, "class/infiniband")) // none without RDMA drivers
+	for _, e := range entries {
+		if slices.ContainsFunc(listed, func(d *verbs.Device) bool { return d.Name == e.Name() }) {
+			continue
+		}
+		reason := "is not listed by libibverbs; install its provider (ibverbs-providers) and give this container /dev/infiniband"
+		if f.Unavailable != nil {
+			reason = fmt.Sprintf("is out of reach (%v); install libibverbs and its providers, and give this container /dev/infiniband", f.Unavailable)
+		}
+		_, wanted := f.settings.IB.HCA.Select(e.Name(), settings.Unset)
+		f.Rejected = append(f.Rejected, Rejection{e.Name(), 0, !wanted, reason})
+	}
+}
+
+// WhyNone explains an empty list of NICs.
+func (f *Fabric) WhyNone() string {
+	var reasons []string
+	for _, r := range f.Rejected {
+		reasons = append(reasons, r.String())
+	}
+	if reasons == nil && f.Unavailable != nil {
+		return f.Unavailable.Error()
+	}
+	return cmp.Or(strings.Join(reasons, "; "), "this host has no RDMA device")
+}
+
+func (f *Fabric) warnOnce(key, format string, args ...any) {
+	if _, before := f.warned.LoadOrStore(key, struct{}{}); !before {
+		f.log.Warnf(format, args...)
+	}
+}
+
+// Close releases the devices, which nothing may be using any more.
+func (f *Fabric) Close() error {
+	err := f.undo.Run()
+	f.tasks.Wait()
+	return err
+}
