@@ -1,0 +1,38 @@
+//go:build nccl
+
+package harness
+
+import (
+	"os"
+	"sync"
+	"unsafe"
+
+	"keel/tests/nccl/builtin"
+)
+
+// NCCL's own transports, from the library that NCCL_LIB names. They read their settings
+// once, so each test has them in a new child.
+var (
+	BuiltinSocket = Rig{Name: "nccl-socket", Builtin: []Table{{Net, 12, "ncclNetSocket"}}}
+	BuiltinIB     = Rig{Name: "nccl-ib", Verbs: true, NIC: Sim.NIC, Builtin: []Table{{Net, 12, "ncclNetIb"}, {RMA, 16, "ncclRmaIbProxy"}}}
+)
+
+func init() {
+	tagged = append(tagged, BuiltinSocket, BuiltinIB)
+
+	open := sync.OnceValues(func() (*builtin.Library, error) { return builtin.Open(os.Getenv("NCCL_LIB")) })
+	once := func(find func(*builtin.Library) (unsafe.Pointer, error)) func() (unsafe.Pointer, error) {
+		return sync.OnceValues(func() (unsafe.Pointer, error) {
+			library, err := open()
+			if err != nil {
+				return nil, err
+			}
+			return find(library)
+		})
+	}
+	builtinTables = map[string]func() (unsafe.Pointer, error){
+		"ncclNetSocket":  once((*builtin.Library).NetSocket),
+		"ncclNetIb":      once((*builtin.Library).NetIB),
+		"ncclRmaIbProxy": once((*builtin.Library).RMAIB),
+	}
+}
