@@ -1,3 +1,5 @@
+//go:build !rxe
+
 package verbs_test
 
 import (
@@ -9,21 +11,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"keel/internal/cmem"
 	"keel/internal/ledger"
 	"keel/tests/simnic"
 	"keel/verbs"
 )
 
 const writable = verbs.LocalWrite | verbs.RemoteWrite
-
-// host is a simulated host whose ledger must be empty when the test ends.
-type host struct {
-	*simnic.NIC
-	t       *testing.T
-	ledger  *ledger.Ledger
-	devices []*verbs.Device
-}
 
 func start(t *testing.T, config simnic.Config) *host {
 	t.Helper()
@@ -44,13 +37,6 @@ func start(t *testing.T, config simnic.Config) *host {
 
 func with(devices ...simnic.Device) simnic.Config { return simnic.Config{Devices: devices} }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func expectError(t *testing.T, err error, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
@@ -58,18 +44,6 @@ func expectError(t *testing.T, err error, parts ...string) {
 			t.Errorf("got %v, want an error with %q", err, part)
 		}
 	}
-}
-
-func (h *host) keep(object interface{ Close() error }, err error) {
-	h.t.Helper()
-	check(h.t, err)
-	h.t.Cleanup(func() { check(h.t, object.Close()) })
-}
-
-func (h *host) pd(device int) *verbs.PD {
-	pd, err := h.devices[device].NewPD()
-	h.keep(pd, err)
-	return pd
 }
 
 func (h *host) qp(device int, c verbs.QPConfig) (*verbs.QP, error) {
@@ -81,13 +55,6 @@ func (h *host) qp(device int, c verbs.QPConfig) (*verbs.QP, error) {
 		h.keep(qp, nil)
 	}
 	return qp, err
-}
-
-func (h *host) pages(n int) verbs.Memory {
-	b, err := cmem.Map(nil, n*os.Getpagesize())
-	check(h.t, err)
-	h.t.Cleanup(func() { check(h.t, cmem.Unmap(nil, b)) })
-	return verbs.Memory{Addr: cmem.AddrOfBytes(b), Size: uint64(len(b))}
 }
 
 func TestDevices(t *testing.T) {

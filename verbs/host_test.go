@@ -1,0 +1,45 @@
+package verbs_test
+
+import (
+	"os"
+	"testing"
+
+	"keel/internal/cmem"
+	"keel/internal/ledger"
+	"keel/tests/simnic"
+	"keel/verbs"
+)
+
+// host closes what a test makes when the test ends. On real devices it has no NIC to control.
+type host struct {
+	*simnic.NIC
+	t       *testing.T
+	ledger  *ledger.Ledger
+	devices []*verbs.Device
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (h *host) keep(object interface{ Close() error }, err error) {
+	h.t.Helper()
+	check(h.t, err)
+	h.t.Cleanup(func() { check(h.t, object.Close()) })
+}
+
+func (h *host) pd(device int) *verbs.PD {
+	pd, err := h.devices[device].NewPD()
+	h.keep(pd, err)
+	return pd
+}
+
+func (h *host) pages(n int) verbs.Memory {
+	b, err := cmem.Map(nil, n*os.Getpagesize())
+	check(h.t, err)
+	h.t.Cleanup(func() { check(h.t, cmem.Unmap(nil, b)) })
+	return verbs.Memory{Addr: cmem.AddrOfBytes(b), Size: uint64(len(b))}
+}
