@@ -45,7 +45,7 @@ func TestLoader(t *testing.T) {
 		t.Fatal(err)
 	}
 
-	const keel, sockets = "chose net Keel v12, RMA Keel v16\n", "chose net Socket v12, RMA none"
+	const keel, sockets = "chose net Keel v12, RMA Keel v16\n", "chose net Socket v0, RMA none"
 	for _, c := range []struct {
 		name string
 		env  []string
