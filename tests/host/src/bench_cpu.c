@@ -5,11 +5,11 @@
 #include "host.h"
 #include "tests/simnic/simnic.h"
 
-// Calls work, which does a batch of operations, for the option ms, and returns how many were done.
-static double repeat(double ms, uint64_t (*work)(void *), void *arg) {
+// Calls work, which does a batch of operations, until both limits are reached. Returns how many were done.
+static double repeat(double ms, uint64_t at_least, uint64_t (*work)(void *), void *arg) {
   uint64_t operations = 0;
   // Reading the clock costs as much as a call, so it is done rarely.
-  for (double end = now_ns() + ms * 1e6; now_ns() < end;)
+  for (double end = now_ns() + ms * 1e6; now_ns() < end || operations < at_least;)
     for (int i = 0; i < 64; i++) operations += work(arg);
   return (double)operations;
 }
@@ -17,14 +17,14 @@ static double repeat(double ms, uint64_t (*work)(void *), void *arg) {
 // Every rank works at once, and the figures are for all together. The marks let a
 // driver tell which of the Go runtime's trace lines fall within steady traffic.
 static void measure(const struct rank *rank, uint64_t (*work)(void *), void *arg) {
-  repeat(20, work, arg);
+  repeat(20, 1, work, arg);
   rank_barrier(rank);
   if (rank->id == 0) fputs("steady\n", stderr);
   struct simnic_counters before, after;
   nic_counters(&before);
   double start = now_ns(), cpu = cpu_ns();
   rank_barrier(rank);
-  double operations = rank_sum(rank, repeat((double)option("ms"), work, arg));
+  double operations = rank_sum(rank, repeat((double)option("ms"), option("at_least"), work, arg));
   if (rank->id != 0) return;
   report("cpu_ns", (cpu_ns() - cpu) / operations);
   report("per_us", operations / (now_ns() - start) * 1e3);

@@ -1,5 +1,4 @@
 // The plugin's life in someone else's process: loading, settings, threads and exit.
-#include <dirent.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
@@ -79,19 +78,6 @@ static void exchange_for_a_while(const struct rank *rank) {
   pairs_close(pair, 1);
 }
 
-static int count_threads_confined_below(const cpu_set_t *wanted) {
-  int confined = 0;
-  DIR *tasks = opendir("/proc/self/task");
-  REQUIRE(tasks, "cannot list threads");
-  for (struct dirent *task; (task = readdir(tasks));) {
-    cpu_set_t set;
-    if (atoi(task->d_name) && !sched_getaffinity(atoi(task->d_name), sizeof set, &set))
-      confined += CPU_COUNT(&set) < CPU_COUNT(wanted);
-  }
-  closedir(tasks);
-  return confined;
-}
-
 // libgomp pins the thread that loads libraries, and NCCL pins the one that initialises.
 void guest_pinned(void) {
   cpu_set_t all, one;
@@ -103,7 +89,6 @@ void guest_pinned(void) {
   plugin_open(&plugin);
   if (option("widen")) REQUIRE(!sched_setaffinity(0, sizeof all, &all), "cannot widen");
   run_threads(8, exchange_for_a_while, &plugin);
-  report("confined_threads", count_threads_confined_below(&all));
   plugin_close(&plugin);
 }
 

@@ -8,7 +8,9 @@
 
 #include "host.h"
 
-static const int host_signals[] = {SIGURG, SIGPIPE, SIGUSR1, SIGALRM, SIGPROF, SIGCHLD, SIGINT, SIGTERM};
+static const int host_signals[] = {SIGURG, SIGPIPE, SIGUSR1, SIGALRM, SIGINT, SIGTERM, SIGPROF, SIGCHLD};
+// Go's runtime unblocks the last two on every thread that it runs on, and cannot be told not to.
+enum { BLOCKABLE = LENGTH(host_signals) - 2 };
 static atomic_int caught[NSIG];
 
 // Without SA_RESTART, so that the plugin's system calls are interrupted too.
@@ -70,11 +72,11 @@ void guest_sigwait(void) {
   struct plugin plugin;
   plugin_open(&plugin);
   exchange_once(&plugin);
-  for (size_t i = 0; i < LENGTH(host_signals); i++) block_here(host_signals[i]);
+  for (size_t i = 0; i < BLOCKABLE; i++) block_here(host_signals[i]);
   // Go changes the mask of a thread that calls it for the first time.
   struct background *traffic = background_start(&plugin);
   background_await(traffic);
-  for (size_t i = 0; i < LENGTH(host_signals); i++) {
+  for (size_t i = 0; i < BLOCKABLE; i++) {
     sigset_t set;
     sigemptyset(&set);
     sigaddset(&set, host_signals[i]);
