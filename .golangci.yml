@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [rxe, nccl, netns]
+  build-tags: [rxe, nccl, netns, python]
 linters:
   default: standard
   enable: [errorlint, misspell, nolintlint, unconvert]

@@ -1,64 +1,89 @@
 # Keel. "make" builds the plugin and the command; "make help" lists the rest.
 
 GO ?= go
+OUT ?= build
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 FUZZTIME ?= 3s
 export CGO_ENABLED := 1
 
-OUT ?= build
 LIB := $(OUT)/lib/libnccl-net-keel.so
-HOST := $(OUT)/bin/keel-host
+DEMO := NCCL_SOCKET_IFNAME=$(or $(NCCL_SOCKET_IFNAME),lo) $(OUT)/bin/keel-host demo lib=$(LIB)
+
+# Only some builds of GCC come with libbacktrace.
+TAGS := $(if $(wildcard $(shell $(CC) -print-file-name=libbacktrace.a)),,nobacktrace)
+GO_BUILD := $(GO) build -trimpath -buildvcs=false -tags=$(TAGS)
+GO_TEST := $(GO) test -tags=$(TAGS)
 GO_LDFLAGS := -X keel/internal/version.Release=$(VERSION)
-GO_BUILD := $(GO) build -trimpath -buildvcs=false
+# A guest sends its host no SIGURG and keeps no cgroup files open; see internal/guest.
+LIB_LDFLAGS := -X runtime.godebugDefault=asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0 \
+  -extldflags -Wl,--version-script=$(CURDIR)/build/exports.map
 
 # Expanded only by the recipes that need them, since each may download.
-NCCL = $(or $(NCCL_LIB),$(shell build/conda.sh lib/libnccl.so.2 nccl=2.32.3.1 libstdcxx libgcc),$(error no libnccl.so.2))
+NCCL = $(or $(NCCL_LIB),$(shell build/conda.sh lib/libnccl.so.2 nccl=2.32.3.1 libstdcxx libgcc),$(error no NCCL))
 LINTER = $(or $(GOLANGCI_LINT),$(shell build/conda.sh bin/golangci-lint golangci-lint=2.12.2),$(error no linter))
 
-# The packages that have tests under a build tag.
+comma := ,
+# The packages that have tests under a build tag, and a run of them with it.
 tagged = $(shell grep -rlE --include='*_test.go' '^//go:build [^!]*\<$(1)\>' . | xargs -r dirname | sort -u)
-test_tag = $(if $(call tagged,$(1)),$(GO) test -count=1 -tags $(1) $(call tagged,$(1)))
+test_tag = $(if $(call tagged,$(1)),$(GO) test -tags=$(1)$(comma)$(TAGS) -count=1 $(2) $(call tagged,$(1)),true)
 
 # Go decides what is stale, so its outputs are always asked for.
-.PHONY: all lib host deps bench test test-nccl test-netns fuzz lint clean help
-.DELETE_ON_ERROR:
+.PHONY: all deps lib command host demo bench fuzz lint clean help
+.PHONY: test test-python test-nccl test-netns test-rxe test-sanitize demo-rxe
 
-all: lib ## the plugin
+all: lib command ## the plugin and the command
 
 deps:
 	@build/deps.sh
 
 lib: deps
 ifneq ($(wildcard plugin/lib),)
-	$(GO_BUILD) -buildmode=c-shared -o $(LIB) \
-	  -ldflags '$(GO_LDFLAGS) -extldflags -Wl,--version-script=$(CURDIR)/build/exports.map' ./plugin/lib
+	$(GO_BUILD) -buildmode=c-shared -ldflags '$(GO_LDFLAGS) $(LIB_LDFLAGS)' -o $(LIB) ./plugin/lib
 	@rm -f $(LIB:.so=.h)
+endif
+
+command: deps
+ifneq ($(wildcard cmd/keel),)
+	$(GO_BUILD) -ldflags '$(GO_LDFLAGS)' -o $(OUT)/bin/keel ./cmd/keel
 endif
 
 host:
 	tests/host/build.sh $(OUT)/bin
 
+demo: lib host ## checked all-reduce and alltoall between processes, on the best transport present
+	$(DEMO)
+
+demo-rxe: lib host ## the same on Soft-RoCE, in a VM
+	tests/rxe/vm 'NCCL_KEEL_TRANSPORT=verbs $(DEMO) ranks=2'
+
 bench: lib host ## Keel beside NCCL's built-ins; BENCH='-rows REGEXP -rounds N' selects
 	$(GO_BUILD) -o $(OUT)/bin/keel-compare ./tests/bench
 	NCCL_LIB=$(NCCL) $(OUT)/bin/keel-compare -build $(OUT) -out $(OUT)/out $(BENCH)
 
-test: deps ## every test that needs no root, VM or GPU
-	$(GO) test -race ./...
+test: deps ## every test that needs only Go, gcc and make
+	$(GO_TEST) -race ./...
+
+test-python: deps ## the library in a Python process, and the GPU scripts' own tests
+	$(call test_tag,python,-run Python)
+	python3 -B -m unittest discover -s tests/gpu
 
 test-nccl: lib ## against a real libnccl: NCCL_LIB, or conda-forge's
-	$(if $(call tagged,nccl),NCCL_LIB=$(NCCL) $(call test_tag,nccl))
+	NCCL_LIB=$(NCCL) $(call test_tag,nccl)
 
 test-netns: lib ## across network namespaces; needs root
 	$(call test_tag,netns)
 
+test-rxe: lib host ## on Soft-RoCE, in a VM
+	$(call test_tag,rxe,-exec $(CURDIR)/tests/rxe/vm)
+
 fuzz: deps ## every fuzzer, for FUZZTIME each
 	@grep -roE --include='*_test.go' '^func Fuzz\w+' . | sed 's/:func / /' | while read -r file name; do \
 	  echo "$$name"; \
-	  $(GO) test -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) "$$(dirname "$$file")" || exit; \
+	  $(GO_TEST) -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) "$$(dirname "$$file")" || exit; \
 	done
 
-lint: deps ## gofmt, go vet and golangci-lint
-	$(LINTER) run
+lint: deps ## golangci-lint, which includes gofmt and go vet
+	$(LINTER) run --allow-parallel-runners
 
 clean: ## remove what the build made
 	rm -rf build/bin build/deps build/lib build/out
