@@ -63,17 +63,19 @@ __attribute__((cold)) static void overflow(struct cq *cq) {
   raise_event(CONTEXT(cq->ibv.context), (struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
 }
 
-void complete(struct shard *shard, struct ibv_cq *ibv, const struct cqe *cqe) {
+struct cqe *begin_completion(struct shard *shard, struct ibv_cq *ibv) {
   struct cq *cq = CQ(ibv);
   shard->totals.completions++;
   spin_lock(&cq->lock);
   uint32_t tail = PEEK(cq->tail);
-  if (tail - PEEK(cq->head) == (uint32_t)ibv->cqe) {
-    overflow(cq);
-  } else {
-    cq->ring[tail & cq->mask] = *cqe;
-    PUBLISH(cq->tail, tail + 1);
-  }
+  // This may overwrite an entry, but a queue that has overflowed gives out no more.
+  if (tail - PEEK(cq->head) == (uint32_t)ibv->cqe) overflow(cq);
+  return &cq->ring[tail & cq->mask];
+}
+
+void end_completion(struct ibv_cq *ibv) {
+  struct cq *cq = CQ(ibv);
+  if (!cq->overflowed) PUBLISH(cq->tail, PEEK(cq->tail) + 1);
   spin_unlock(&cq->lock);
 }
 

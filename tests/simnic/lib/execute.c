@@ -48,16 +48,18 @@ void finish_send(struct shard *shard, struct qp *qp, const struct ibv_send_wr *w
       [IBV_WR_RDMA_READ] = IBV_WC_RDMA_READ,   [IBV_WR_ATOMIC_CMP_AND_SWP] = IBV_WC_COMP_SWAP,
       [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD};
   if (status == IBV_WC_SUCCESS && !(wr->send_flags & IBV_SEND_SIGNALED) && !qp->signal_all) return;
-  struct cqe cqe = {
+  struct cqe *cqe = begin_completion(shard, qp->ibv.send_cq);
+  *cqe = (struct cqe){
       {.wr_id = wr->wr_id, .opcode = opcodes[wr->opcode], .byte_len = fetches(wr) ? length_of(wr) : 0, .qp_num = qp->ibv.qp_num},
       &qp->sends_retired, upto};
-  if (status != IBV_WC_SUCCESS) cqe.wc = failed(qp, wr->wr_id, status);
-  complete(shard, qp->ibv.send_cq, &cqe);
+  if (status != IBV_WC_SUCCESS) cqe->wc = failed(qp, wr->wr_id, status);
+  end_completion(qp->ibv.send_cq);
 }
 
 void fail_receive(struct shard *shard, struct qp *qp, enum ibv_wc_status status) {
   uint64_t id = qp->receive_ring[qp->receives_used++ & qp->receive_mask].id;
-  complete(shard, qp->ibv.recv_cq, &(struct cqe){failed(qp, id, status), &qp->receives_retired, qp->receives_used});
+  *begin_completion(shard, qp->ibv.recv_cq) = (struct cqe){failed(qp, id, status), &qp->receives_retired, qp->receives_used};
+  end_completion(qp->ibv.recv_cq);
 }
 
 struct span local_span(const struct qp *qp, const struct ibv_send_wr *wr) {
@@ -83,11 +85,12 @@ static struct outcome consume(struct shard *shard, struct qp *peer, const struct
     if (!target.bytes) return (struct outcome){IBV_WC_REM_OP_ERR, target.rule};
   }
   land(target, from, size);
-  struct cqe cqe = {
+  struct cqe *cqe = begin_completion(shard, peer->ibv.recv_cq);
+  *cqe = (struct cqe){
       {.wr_id = receive->id, .opcode = write ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV, .byte_len = size, .imm_data = wr->imm_data,
        .qp_num = peer->ibv.qp_num, .wc_flags = wr->opcode == IBV_WR_SEND ? 0 : IBV_WC_WITH_IMM},
       &peer->receives_retired, ++peer->receives_used};
-  complete(shard, peer->ibv.recv_cq, &cqe);
+  end_completion(peer->ibv.recv_cq);
   return (struct outcome){0};
 }
 

@@ -7,7 +7,8 @@
 enum { SHARDS = 32, SPINS = 200 };
 
 static struct shard shards[SHARDS];
-static __thread struct shard *own;
+// The default model costs a call, and can crash LeakSanitizer in a library opened with dlopen.
+static __thread struct shard *own __attribute__((tls_model("initial-exec")));
 static atomic_uint threads;
 static pthread_mutex_t writers = PTHREAD_MUTEX_INITIALIZER;
 static _Alignas(CACHE_LINES) atomic_bool writing;

@@ -184,7 +184,9 @@ struct cq {
 };
 #define CQ(c) OUTER(c, struct cq, ibv)
 
-void complete(struct shard *shard, struct ibv_cq *cq, const struct cqe *cqe);
+// An entry is filled in place between these two, since copying one just built stalls the processor.
+struct cqe *begin_completion(struct shard *shard, struct ibv_cq *cq);
+void end_completion(struct ibv_cq *cq);
 // Keeps the completions of a queue that is going away from freeing its slots.
 void detach_completions(struct ibv_cq *cq, const _Atomic uint32_t *retired);
 int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out);
