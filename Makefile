@@ -23,9 +23,9 @@ NCCL = $(or $(NCCL_LIB),$(shell build/conda.sh lib/libnccl.so.2 nccl=2.32.3.1 li
 LINTER = $(or $(GOLANGCI_LINT),$(shell build/conda.sh bin/golangci-lint golangci-lint=2.12.2),$(error no linter))
 
 comma := ,
-# The packages that have tests under a build tag, and a run of them with it.
+# The packages that have tests under a build tag, and a run of them and of some others with it.
 tagged = $(shell grep -rlE --include='*_test.go' '^//go:build [^!]*\<$(1)\>' . | xargs -r dirname | sort -u)
-test_tag = $(if $(call tagged,$(1)),$(GO) test -tags=$(1)$(comma)$(TAGS) -count=1 $(2) $(call tagged,$(1)),true)
+test_tag = $(GO) test -tags=$(1)$(comma)$(TAGS) -count=1 $(2) $(sort $(call tagged,$(1)) $(3))
 
 # Go decides what is stale, so its outputs are always asked for.
 .PHONY: all deps lib command host demo bench fuzz lint clean help
@@ -48,7 +48,7 @@ ifneq ($(wildcard cmd/keel),)
 endif
 
 host:
-	tests/host/build.sh $(OUT)/bin
+	tests/host/build.sh $(OUT)/bin $(HOST_CFLAGS)
 
 demo: lib host ## checked all-reduce and alltoall between processes, on the best transport present
 	$(DEMO)
@@ -68,13 +68,23 @@ test-python: deps ## the library in a Python process, and the GPU scripts' own t
 	python3 -B -m unittest discover -s tests/gpu
 
 test-nccl: lib ## against a real libnccl: NCCL_LIB, or conda-forge's
-	NCCL_LIB=$(NCCL) $(call test_tag,nccl)
+	NCCL_LIB=$(NCCL) $(call test_tag,nccl,,./tests/conformance)
 
 test-netns: lib ## across network namespaces; needs root
 	$(call test_tag,netns)
 
 test-rxe: lib host ## on Soft-RoCE, in a VM
-	$(call test_tag,rxe,-exec $(CURDIR)/tests/rxe/vm)
+	RXE_VM_TIMEOUT=600 $(call test_tag,rxe,-p 1 -exec $(CURDIR)/tests/rxe/vm,./tests/conformance)
+
+SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+test-sanitize: export CGO_CFLAGS := $(SANITIZE)
+test-sanitize: export CGO_LDFLAGS := $(SANITIZE)
+test-sanitize: export SIMNIC_CFLAGS := $(SANITIZE)
+test-sanitize: export ASAN_OPTIONS := detect_leaks=1
+test-sanitize: ## the C code under AddressSanitizer and UBSan
+	$(MAKE) lib host OUT=$(OUT)/out/sanitize HOST_CFLAGS='$(SANITIZE)'
+	KEEL_BUILD=$(abspath $(OUT))/out/sanitize $(GO_TEST) -count=1 ./tests/guest
+	$(GO_TEST) -count=1 -asan ./verbs ./tests/simnic ./tests/conformance
 
 fuzz: deps ## every fuzzer, for FUZZTIME each
 	@grep -roE --include='*_test.go' '^func Fuzz\w+' . | sed 's/:func / /' | while read -r file name; do \
