@@ -18,6 +18,24 @@ type host struct {
 	devices []*verbs.Device
 }
 
+// open opens every device, and expects an empty ledger when the test ends.
+func open(t *testing.T) *host {
+	t.Helper()
+	h := &host{t: t, ledger: new(ledger.Ledger)}
+	t.Cleanup(func() {
+		if held := h.ledger.Held(); len(held) > 0 {
+			t.Errorf("the ledger holds %v", held)
+		}
+	})
+	var err error
+	h.devices, err = verbs.OpenDevices(h.ledger)
+	check(t, err)
+	for _, d := range h.devices {
+		h.keep(d, nil)
+	}
+	return h
+}
+
 func check(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {

@@ -16,13 +16,10 @@ import (
 // The layouts that this package copies from the header meet a real provider only here.
 // A process loads either libibverbs or the simulated NIC, so the tag selects the tests.
 func TestSoftRoCE(t *testing.T) {
-	devices, err := verbs.OpenDevices(nil)
-	if check(t, err); len(devices) != 2 {
+	h := open(t)
+	devices := h.devices
+	if len(devices) != 2 {
 		t.Fatalf("got %d devices; run this in tests/rxe/vm", len(devices))
-	}
-	h := &host{t: t, devices: devices}
-	for _, d := range devices {
-		h.keep(d, d.Err)
 	}
 	d := devices[0]
 	port, err := d.Port(1)

@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"keel/internal/ledger"
 	"keel/tests/simnic"
 	"keel/verbs"
 )
@@ -20,18 +19,9 @@ const writable = verbs.LocalWrite | verbs.RemoteWrite
 
 func start(t *testing.T, config simnic.Config) *host {
 	t.Helper()
-	h := &host{NIC: simnic.Start(t, config), t: t, ledger: new(ledger.Ledger)}
-	t.Cleanup(func() {
-		if held := h.ledger.Held(); len(held) > 0 {
-			t.Errorf("the ledger holds %v", held)
-		}
-	})
-	var err error
-	h.devices, err = verbs.OpenDevices(h.ledger)
-	check(t, err)
-	for _, d := range h.devices {
-		h.keep(d, nil)
-	}
+	nic := simnic.Start(t, config)
+	h := open(t)
+	h.NIC = nic
 	return h
 }
 
