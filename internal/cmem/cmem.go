@@ -99,3 +99,19 @@ func Unmap(l *ledger.Ledger, b []byte) error {
 	l.Add(ledger.Memory, -1)
 	return os.NewSyscallError("munmap", unix.MunmapPtr(unsafe.Pointer(&b[0]), uintptr(len(b))))
 }
+
+// CopyForward copies from the first byte to the last, which copy does not. A GPU
+// that polls a flag in the destination then never sees it before the data ahead of it.
+//
+//go:norace
+func CopyForward(to Addr, from []byte) {
+	const unit = 16
+	p := At[byte](to)
+	i := 0
+	for ; i+unit <= len(from); i += unit {
+		*(*[unit]byte)(unsafe.Add(unsafe.Pointer(p), i)) = *(*[unit]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(from)), i))
+	}
+	for ; i < len(from); i++ {
+		*(*byte)(unsafe.Add(unsafe.Pointer(p), i)) = from[i]
+	}
+}

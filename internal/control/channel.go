@@ -47,12 +47,17 @@ func (n Notice) ending(from Peer) *Ending {
 	case errs.None:
 		e.Err = errs.Remote.Errorf("%s has closed the connection; see its log for why it stopped early", from)
 	case errs.Usage: // both ends share the blame for a mismatch
-		e.Err = errs.Usage.Errorf("%s reports: %s", from, n.Reason)
+		e.Err = errs.Usage.Errorf("%w", &PeerError{from.String(), n.Reason})
 	default:
-		e.Err = errs.Remote.Errorf("%s reports: %s", from, n.Reason)
+		e.Err = errs.Remote.Errorf("%w", &PeerError{from.String(), n.Reason})
 	}
 	return e
 }
+
+// PeerError is a failure that the peer reported, in its own words.
+type PeerError struct{ Peer, Reason string }
+
+func (e *PeerError) Error() string { return e.Peer + " reports: " + e.Reason }
 
 // Ending is why nothing more will come on a channel.
 type Ending struct {

@@ -43,7 +43,7 @@ func (p *Peer) Code(c *wire.Coder) {
 }
 
 func (p Peer) String() string {
-	if p.Host == "" {
+	if p.Host == "" && len(p.Addrs) > 0 {
 		return fmt.Sprint(p.Addrs[0])
 	}
 	return fmt.Sprintf("%s pid %d", p.Host, p.PID)

@@ -104,6 +104,9 @@ func (in *Instance) Fuse(members []int) (int, error) {
 			return 0, err
 		}
 	}
+	if len(members) > 1 {
+		fused.Plane = in.fusedPlane(members)
+	}
 	in.devices = append(in.devices, &fused)
 	in.Log.Infof("device %d is %s", len(in.devices)-1, fused.Name)
 	return len(in.devices) - 1, nil
@@ -121,10 +124,24 @@ func (d *Device) join(next *Device) error {
 	if d.Rail != next.Rail {
 		d.Rail = settings.Unset
 	}
-	if d.Plane != next.Plane {
-		d.Plane = settings.Unset
-	}
 	return nil
+}
+
+// fusedPlane returns the id that NCCL gives to a set of planes: a marker, and a bit
+// for each plane by its order of appearance, the unknown one first. It needs in.mu.
+func (in *Instance) fusedPlane(members []int) int {
+	const markerBit = 14
+	planes := []int{settings.Unset}
+	for _, d := range in.devices[:in.physical] {
+		if !slices.Contains(planes, d.Plane) {
+			planes = append(planes, d.Plane)
+		}
+	}
+	id := 1 << markerBit
+	for _, index := range members {
+		id |= 1 << min(slices.Index(planes, in.devices[index].Plane), markerBit)
+	}
+	return id
 }
 
 // Unfuse forgets the fused devices, and returns their members. Connections on them go on.

@@ -65,9 +65,6 @@ func ClassOf(err error) Class {
 	if err == nil {
 		return None
 	}
-	if j := (*joined)(nil); errors.As(err, &j) && error(j) == err {
-		return ClassOf(j.first)
-	}
 	class := System
 	errors.As(err, &class)
 	return class
@@ -77,6 +74,15 @@ type joined struct{ first, later error }
 
 func (j *joined) Error() string   { return j.first.Error() + "; then: " + j.later.Error() }
 func (j *joined) Unwrap() []error { return []error{j.first, j.later} }
+
+// As keeps a later error's class from standing in for a first that has none.
+func (j *joined) As(target any) bool {
+	class, ok := target.(*Class)
+	if ok {
+		*class = ClassOf(j.first)
+	}
+	return ok
+}
 
 // Join is [errors.Join] on one line. The first error decides the class; those
 // from cleaning up after it follow.

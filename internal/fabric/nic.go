@@ -162,5 +162,12 @@ func (n *NIC) Settled() bool {
 	return !n.down && time.Since(n.since) >= n.fabric.settings.FailbackDelay<<n.flaps
 }
 
+// Dead reports whether the device has failed for good.
+func (n *NIC) Dead() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.dead
+}
+
 // GPUDirect reports whether the NIC can register GPU memory in some way.
 func (n *NIC) GPUDirect() bool { return n.PeerMemory || n.DMABuf }

@@ -77,6 +77,13 @@ static inline void progress(struct keel_net *c) {
 
 void keel_net_submit(struct keel_net *c) { submit(c); }
 
+void keel_net_advance(struct keel_net *c) { advance(c); }
+
+void keel_net_flush(struct keel_net *c, struct keel_message *m) {
+  c->flush = m;
+  keel_ring(&c->head, KEEL_FLUSH);
+}
+
 void keel_net_poll(struct keel_net *c) {
   poll_cqs(&c->head, retire);
   advance(c);
@@ -218,8 +225,7 @@ static int iflush(struct keel_net *c, void *data, struct keel_region *region, st
   int class = check_region(c, region, (uintptr_t)data, 1);
   if (class) return class;
   c->flushes++;
-  *request = c->flush = new_message(c, KEEL_READBACK, data, 1, 0, region);
-  keel_ring(&c->head, KEEL_FLUSH);
+  keel_net_flush(c, *request = new_message(c, KEEL_READBACK, data, 1, 0, region));
   return KEEL_OK;
 }
 

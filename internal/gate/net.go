@@ -209,6 +209,25 @@ func (n *Net) Poll() { C.keel_net_poll(n.c()) }
 // Submit submits what is waiting. It needs the lock.
 func (n *Net) Submit() { C.keel_net_submit(n.c()) }
 
+// Advance finishes the groups whose lanes the handler has cleared. It needs the lock.
+func (n *Net) Advance() { C.keel_net_advance(n.c()) }
+
+// Rewind makes every unfinished group wait to be submitted again, and returns the
+// position of the first. It needs the lock.
+func (n *Net) Rewind() (position uint32) {
+	if n.Submitted = n.Done.Load(); n.Submitted == n.Posted.Load() {
+		return n.position
+	}
+	return n.Group(n.Submitted).Position
+}
+
+// Reflush raises a [Flush] event for each unfinished flush. It needs the lock.
+func (n *Net) Reflush() {
+	for m := range n.Flushes {
+		C.keel_net_flush(n.c(), (*C.struct_keel_message)(unsafe.Pointer(m)))
+	}
+}
+
 // Unfinished yields every buffer that the transport may still touch. It needs the lock.
 func (n *Net) Unfinished(yield func(*Message) bool) {
 	for seq := n.Done.Load(); seq != n.Posted.Load(); seq++ {

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
 
 	"keel/internal/errs"
@@ -88,22 +89,35 @@ func (c *Conn) Readable() (yes bool) {
 	return c.Try(func(fd FD) error { yes = fd.readable(); return nil }) != nil || yes
 }
 
-// Send writes all of spans, which it uses up.
-func (c *Conn) Send(spans []Span) error { return c.WhenWritable(all(FD.Send, spans)) }
+// Mover moves all of some spans, which it uses up, waiting as needed. It allocates
+// nothing, and serves one goroutine.
+type Mover func([]Span) error
 
-// Receive fills all of spans, which it uses up.
-func (c *Conn) Receive(spans []Span) error { return c.WhenReadable(all(FD.Receive, spans)) }
+// Sender returns a mover that writes. It adds what it has written to count, unless that is nil.
+func (c *Conn) Sender(count *atomic.Uint64) Mover { return c.mover(c.raw.Write, FD.Send, count) }
 
-func all(move func(FD, []Span) (int, error), spans []Span) func(FD) (bool, error) {
-	return func(fd FD) (bool, error) {
-		for spans = Advance(spans, 0); len(spans) > 0; {
-			n, err := move(fd, spans)
-			if n == 0 {
-				return false, err
+// Receiver returns a mover that reads.
+func (c *Conn) Receiver() Mover { return c.mover(c.raw.Read, FD.Receive, nil) }
+
+func (c *Conn) mover(on func(func(uintptr) bool) error, move func(FD, []Span) (int, error), count *atomic.Uint64) Mover {
+	var left []Span
+	var err error
+	try := func(uintptr) bool {
+		for n := 0; ; {
+			if left = Advance(left, n); len(left) == 0 {
+				return true
 			}
-			spans = Advance(spans, n)
+			if n, err = move(c.fd, left); n == 0 {
+				return err != nil
+			} else if count != nil {
+				count.Add(uint64(n))
+			}
 		}
-		return true, nil
+	}
+	return func(spans []Span) error {
+		left, err = spans, nil
+		closed := on(try)
+		return errs.Join(err, closed)
 	}
 }
 
@@ -130,7 +144,7 @@ func (c *Conn) Read(b []byte) (n int, err error) {
 }
 
 // WriteAll waits until the socket has taken b.
-func (c *Conn) WriteAll(b []byte) error { return pinned(b, c.Send) }
+func (c *Conn) WriteAll(b []byte) error { return pinned(b, c.Sender(nil)) }
 
 // WriteSome writes what the socket takes at once.
 func (c *Conn) WriteSome(b []byte) (n int, err error) {

@@ -1,0 +1,114 @@
+package ncclnet
+
+import (
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/ncclnet/internal/comm"
+	"keel/verbs"
+)
+
+// Conn is what both ends of a connection have.
+type Conn struct {
+	net  *Net
+	comm *comm.Comm
+}
+
+// Region is memory that is registered with a connection.
+type Region struct{ region gate.Region }
+
+// Register makes memory usable on this connection. Host memory needs no
+// registration on TCP, but may have one.
+func (c *Conn) Register(m verbs.Memory) (*Region, error) {
+	if err := c.usable(); err != nil {
+		return nil, err
+	}
+	r, err := c.comm.Register(m)
+	return regionOf(r), c.comm.Gate.Anchor().Named(err)
+}
+
+// Deregister ends a registration. Nothing touches the memory afterwards: if a
+// transfer is still using it, the connection fails.
+func (c *Conn) Deregister(r *Region) error { return c.comm.Deregister(r.gate()) }
+
+// Err returns why the connection has ended, or nil.
+func (c *Conn) Err() error { return c.comm.Err() }
+
+// Abort fails the connection with err, which reaches the peer as a [PeerError].
+func (c *Conn) Abort(err error) { c.comm.Abort(err) }
+
+// Close releases the connection, with its registrations and requests. It waits for
+// no peer, and fails none of the peer's operations that this end has satisfied.
+func (c *Conn) Close() error {
+	if !c.net.letGo(c) {
+		return nil
+	}
+	return c.comm.Close()
+}
+
+// Gate is for Keel's own packages. It may change in any release.
+func (c *Conn) Gate() *gate.Net { return c.comm.Gate }
+
+func (c *Conn) usable() error {
+	if ready, err := c.comm.Connected(); !ready && err == nil {
+		return errs.Usage.Errorf("the connection is not ready yet")
+	} else if !ready {
+		return err
+	}
+	return nil
+}
+
+// Buffer is some memory in a region.
+type Buffer struct {
+	Addr verbs.Addr
+	Size int
+	// A send fills the first empty buffer with its Tag in the oldest receive.
+	Tag    int
+	Region *Region
+}
+
+func (c *Conn) post(kind gate.Kind, buffers ...Buffer) (*Request, error) {
+	if err := c.usable(); err != nil {
+		return nil, err
+	}
+	var room [gate.MaxGroup]gate.Buffer
+	all := room[:0]
+	for _, b := range buffers {
+		all = append(all, gate.Buffer{Addr: b.Addr, Size: b.Size, Tag: b.Tag, Region: b.Region.gate()})
+	}
+	m, err := c.comm.Gate.Post(kind, all...)
+	return requestOf(m), err
+}
+
+// Sender is the end that dialled.
+type Sender struct{ Conn }
+
+// Connected reports whether the connection is ready, or why it never will be.
+func (s *Sender) Connected() (bool, error) { return s.comm.Connected() }
+
+// Send begins to send b. It returns nil if it cannot yet, as when the receive has
+// not been posted.
+func (s *Sender) Send(b Buffer) (*Request, error) { return s.post(gate.Send, b) }
+
+// Receiver is the end that was accepted.
+type Receiver struct {
+	Conn
+	// Label is the sender's [DialOptions.Label].
+	Label uint64
+}
+
+// Receive posts buffers that one send each will fill. It returns nil if it cannot yet.
+func (r *Receiver) Receive(buffers ...Buffer) (*Request, error) {
+	return r.post(gate.Receive, buffers...)
+}
+
+// Flush makes received data visible to the GPU. Here nil means that it is done.
+func (r *Receiver) Flush(buffers ...Buffer) (*Request, error) {
+	return r.post(gate.ReadBack, buffers...)
+}
+
+// Request is a send, receive or flush.
+type Request struct{ message gate.Message }
+
+// Test advances the connection and reports whether the request has finished. If so,
+// it puts the size of each message in sizes, which may be nil, and the request is gone.
+func (r *Request) Test(sizes []int) (done bool, err error) { return r.message.Test(sizes) }

@@ -1,0 +1,219 @@
+package ncclnet
+
+import (
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"keel/internal/control"
+	"keel/internal/core"
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/internal/settings"
+	"keel/internal/wire"
+	"keel/ncclnet/internal/comm"
+	"keel/ncclnet/internal/rdma"
+	"keel/ncclnet/internal/tcp"
+)
+
+// maxBacklog bounds the connections that a listener holds for Accept.
+const maxBacklog = 64
+
+// Handle leads to a listener. It holds a secret: whoever has it may connect.
+type Handle [control.HandleSize]byte
+
+// opening is the first message of a connection.
+type opening struct {
+	transport settings.Transport
+	label     uint64
+	request   rdma.Request
+}
+
+func (o *opening) Code(c *wire.Coder) {
+	wire.Int(c, &o.transport)
+	wire.Int(c, &o.label)
+	o.request.Code(c)
+}
+
+func (n *Net) checkTransport(theirs settings.Transport) error {
+	if theirs == n.in.Transport {
+		return nil
+	}
+	lacking := "the peer"
+	if n.in.Transport == settings.TCP {
+		lacking = "this host"
+	}
+	return errs.Usage.Errorf("this host uses %s and the peer uses %s; %s has no usable RDMA port or has it turned off: run keel doctor there, or set NCCL_KEEL_TRANSPORT=tcp on every host",
+		n.in.Transport, theirs, lacking)
+}
+
+// DialOptions adjust a connection. The zero DialOptions are valid.
+type DialOptions struct {
+	// Label reaches the receiver, which can tell its senders apart by it.
+	Label uint64
+	// TrafficClass applies on RDMA where the settings name none.
+	TrafficClass int
+}
+
+// Dial begins to connect from a device to a listener. The sender may be used once
+// [Sender.Connected] says so, and is to be closed in any case.
+func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
+	d, err := n.in.Device(device)
+	if err != nil {
+		return nil, err
+	}
+	h, err := control.ParseHandle(to)
+	if err != nil {
+		return nil, err
+	}
+	if err := n.checkTransport(h.Transport); err != nil {
+		return nil, fmt.Errorf("connecting to %s: %w", h.Addrs[0].Addr(), err)
+	}
+	first := opening{transport: n.in.Transport, label: o.Label}
+	if n.in.Fabric != nil {
+		first.request = *rdma.NewRequest(n.in, d, o.TrafficClass)
+	}
+	ch, err := n.in.Node.Open(h, &first)
+	if err != nil {
+		return nil, err
+	}
+	c, err := comm.New(n.in, d, gate.Send, ch)
+	if err != nil {
+		return nil, err
+	}
+	if n.in.Fabric != nil {
+		c.Start(rdma.NewSender(c, &first.request))
+	} else {
+		c.Start(tcp.NewSender(c))
+	}
+	s := &Sender{Conn{n, c}}
+	if err := n.keep(&s.Conn); err != nil {
+		return nil, errs.Join(err, c.Close())
+	}
+	return s, nil
+}
+
+// Listener takes connections on a device. They are set up as they arrive, whether
+// or not Accept is being called.
+type Listener struct {
+	net    *Net
+	device *core.Device
+	handle control.Handle
+
+	mu       sync.Mutex
+	backlog  []*Receiver
+	err      error     // for the next Accept
+	deadline time.Time // for a sender to arrive
+	closed   bool
+}
+
+// Listen returns a listener on a device.
+func (n *Net) Listen(device int) (*Listener, error) {
+	d, err := n.in.Device(device)
+	if err != nil {
+		return nil, err
+	}
+	l := &Listener{net: n, device: d}
+	if l.handle, err = n.in.Node.Serve(control.Service{Opened: l.opened, Deaf: l.fail}, d.Interface); err != nil {
+		return nil, err
+	}
+	l.handle.Transport, l.handle.Members = n.in.Transport, uint8(len(d.Members))
+	if err := n.keep(l); err != nil {
+		n.in.Node.Withdraw(l.handle.Token)
+		return nil, err
+	}
+	return l, nil
+}
+
+// Handle returns what a sender needs in order to dial.
+func (l *Listener) Handle() Handle { return l.handle.Bytes() }
+
+func (l *Listener) fail(err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.err = err
+}
+
+// opened runs on the control channel's reader, so it only starts the work.
+func (l *Listener) opened(ch *control.Channel, first []byte) {
+	var o opening
+	err := wire.Decode(first, &o)
+	if err == nil {
+		err = l.net.checkTransport(o.transport)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err == nil && (l.closed || len(l.backlog) == maxBacklog) {
+		err = control.ErrNotListening
+	}
+	if err != nil {
+		ch.Close(control.Failure(err))
+		return
+	}
+	in := l.net.in
+	c, err := comm.New(in, l.device, gate.Receive, ch)
+	if err != nil {
+		l.err = err
+		return
+	}
+	if in.Fabric != nil {
+		c.Start(rdma.NewReceiver(c, &o.request))
+	} else {
+		c.Start(tcp.NewReceiver(c))
+	}
+	l.backlog = append(l.backlog, &Receiver{Conn{l.net, c}, o.label})
+}
+
+// Accept returns a connection that is ready, or nil. It returns an error for each
+// that could not be set up, and when none has come within NCCL_KEEL_SETUP_TIMEOUT.
+func (l *Listener) Accept() (*Receiver, error) {
+	r, err := l.take()
+	if err == nil && r != nil {
+		err = l.net.keep(&r.Conn)
+	}
+	if err != nil && r != nil {
+		return nil, errs.Join(err, r.comm.Close())
+	}
+	return r, err
+}
+
+// take removes the first connection that is ready or has failed.
+func (l *Listener) take() (r *Receiver, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i, r := range l.backlog {
+		if ready, err := r.comm.Connected(); ready || err != nil {
+			l.backlog, l.deadline = slices.Delete(l.backlog, i, i+1), time.Time{}
+			return r, err
+		}
+	}
+	switch limit := l.net.in.Settings.SetupTimeout; {
+	case l.closed:
+		err = errs.Usage.Errorf("the listener has been closed")
+	case l.err != nil:
+		err, l.err = l.err, nil
+	case limit == 0 || len(l.backlog) > 0:
+	case l.deadline.IsZero():
+		l.deadline = time.Now().Add(limit)
+	case time.Now().After(l.deadline):
+		err = errs.Remote.Errorf("no peer connected to %s within NCCL_KEEL_SETUP_TIMEOUT (%s); see whether the sending rank is alive, and can reach this address", l.handle.Addrs[0], limit)
+	}
+	return nil, err
+}
+
+// Close releases the listener, and the connections that were not accepted.
+func (l *Listener) Close() (err error) {
+	if !l.net.letGo(l) {
+		return nil
+	}
+	l.net.in.Node.Withdraw(l.handle.Token)
+	l.mu.Lock()
+	backlog := l.backlog
+	l.backlog, l.closed = nil, true
+	l.mu.Unlock()
+	for _, r := range backlog {
+		err = errs.Join(err, r.comm.Close())
+	}
+	return err
+}

@@ -1,0 +1,229 @@
+// Package comm is one end of a connection, as far as that is the same on every transport.
+package comm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"keel/internal/control"
+	"keel/internal/core"
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/internal/stat"
+	"keel/internal/task"
+)
+
+// Transport moves a connection's data.
+type Transport interface {
+	gate.Handler
+	// Run connects, calls [Comm.Ready], and then watches over the connection until
+	// it fails or ctx ends.
+	Run(ctx context.Context) error
+	// Register fills in a region's keys. It is called with [Comm.Registering] held.
+	Register(r *Region) error
+	// Halt makes sure that no buffer is written or sent any more, and with flushes
+	// that none is read back either. It is called with the gate locked, perhaps again.
+	Halt(flushes bool)
+	// Close releases everything, after Run has returned and Halt has been called.
+	Close() error
+}
+
+// Route is how a connection runs at present, for reports.
+type Route struct {
+	NIC, PeerNIC, State string
+	Recoveries          uint64
+}
+
+// Comm is what both ends and both transports have. Its creator closes it.
+type Comm struct {
+	*core.Instance
+	Device *core.Device
+	// Kind is Send or Receive.
+	Kind    gate.Kind
+	Gate    *gate.Net
+	Channel *control.Channel
+	// Tasks are waited for before the transport is closed.
+	Tasks task.Group
+	Route atomic.Pointer[Route]
+
+	transport Transport
+	ready     atomic.Bool
+	cancel    context.CancelFunc
+	untrack   func()
+
+	// Registering guards Regions. It is taken before the gate's lock.
+	Registering sync.Mutex
+	Regions     map[*gate.Region]*Region
+}
+
+// New takes over the channel, also if it fails. Start comes next.
+func New(in *core.Instance, d *core.Device, kind gate.Kind, ch *control.Channel) (*Comm, error) {
+	g, err := gate.NewNet(in.Ledger, in.Log, kind, in.Fabric == nil)
+	if err != nil {
+		ch.Close(control.Failure(err))
+		return nil, err
+	}
+	c := &Comm{Instance: in, Device: d, Kind: kind, Gate: g, Channel: ch, Regions: map[*gate.Region]*Region{}}
+	c.Tasks = task.Group{Ledger: in.Ledger, Panicked: c.Fail}
+	c.Route.Store(&Route{NIC: d.Name, State: "connecting"})
+	g.MaxSize = uint32(d.MaxMessage)
+	g.Anchor().Name = c.String
+	return c, nil
+}
+
+func (c *Comm) String() string {
+	if c.Kind == gate.Send {
+		return fmt.Sprintf("sending from %s (%s) to %s", c.Node.Self(), c.Device.Name, c.Channel.Peer())
+	}
+	return fmt.Sprintf("receiving on %s (%s) from %s", c.Node.Self(), c.Device.Name, c.Channel.Peer())
+}
+
+// Start runs the transport.
+func (c *Comm) Start(t Transport) {
+	ctx, cancel := context.WithCancel(context.Background())
+	c.transport, c.cancel = t, cancel
+	c.Gate.Anchor().Handler, c.Gate.Anchor().OnFail = t, cancel
+	c.untrack = c.Monitor.Track(c.flows)
+	c.Tasks.Go(func() {
+		defer c.wind(ctx)
+		defer task.Recover(c.Fail)
+		if err := t.Run(ctx); err != nil && ctx.Err() == nil {
+			c.Fail(err)
+		}
+	})
+}
+
+// wind stops a connection that has failed, and tells the peer.
+func (c *Comm) wind(ctx context.Context) {
+	<-ctx.Done()
+	err := c.Gate.Anchor().Cause()
+	if err == nil {
+		return
+	}
+	if e := c.Channel.Ended(); e == nil || !e.Orderly {
+		c.Monitor.Errors.Inc()
+	}
+	// The peer should have the reason before it meets the consequences.
+	c.farewell(err)
+	c.Locked(func() { c.transport.Halt(false) })
+}
+
+func (c *Comm) farewell(err error) {
+	notice := control.Failure(err)
+	notice.Done = c.Gate.Done.Load()
+	c.Channel.Close(notice)
+}
+
+// Locked runs f with the gate locked.
+func (c *Comm) Locked(f func()) {
+	c.Gate.Lock()
+	defer c.Gate.Unlock()
+	f()
+}
+
+// Ready says that the connection may be handed to its user.
+func (c *Comm) Ready() { c.ready.Store(true) }
+
+// Connected reports whether the connection may be handed to its user. One that
+// failed after it was ready is handed over, and fails on use.
+func (c *Comm) Connected() (bool, error) {
+	err := c.Err()
+	if c.ready.Load() {
+		return true, nil
+	}
+	return false, err
+}
+
+// Fail makes err the sticky error, unless there is one.
+func (c *Comm) Fail(err error) { c.Gate.Anchor().Fail(err) }
+
+// Err returns the sticky error, or nil.
+func (c *Comm) Err() error { return c.Gate.Anchor().Named(c.Gate.Anchor().Cause()) }
+
+// Abort fails the connection here and at the peer. No buffer is touched afterwards.
+func (c *Comm) Abort(err error) {
+	c.Locked(func() { c.abort(err) })
+	c.farewell(c.Gate.Anchor().Cause())
+}
+
+// abort needs the gate's lock.
+func (c *Comm) abort(err error) {
+	c.Fail(err)
+	c.transport.Halt(true)
+}
+
+// SetupContext bounds the wait for the peer's part in connecting.
+func (c *Comm) SetupContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	limit := c.Settings.SetupTimeout
+	return task.Timeout(ctx, limit, errs.Remote.Errorf("the peer did not finish connecting within NCCL_KEEL_SETUP_TIMEOUT (%s); see whether it is paused or stuck", limit))
+}
+
+// Wait sleeps until the channel's signal is raised, or for d unless that is 0.
+func (c *Comm) Wait(ctx context.Context, d time.Duration) error {
+	var timeout <-chan time.Time
+	if d != 0 {
+		timer := time.NewTimer(d)
+		defer timer.Stop()
+		timeout = timer.C
+	}
+	select {
+	case <-c.Channel.Wake:
+	case <-timeout:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+// Garbled is the error for a message that breaks the protocol.
+func Garbled(err error) error {
+	return errs.Remote.Errorf("the peer sent a bad control message: %w", err)
+}
+
+// ErrUnexpected is a cause for [Garbled].
+var ErrUnexpected = errors.New("it was not expected")
+
+// Close releases the connection at any stage, without waiting for the peer.
+func (c *Comm) Close() error {
+	c.untrack()
+	c.cancel()
+	c.Locked(func() {
+		c.Gate.Poll()
+		c.transport.Halt(true)
+	})
+	c.Tasks.Wait()
+	c.farewell(c.Gate.Anchor().Cause())
+	err := c.transport.Close()
+	for _, r := range c.Regions {
+		err = errs.Join(err, c.release(r))
+	}
+	c.Gate.Free(c.Ledger)
+	return err
+}
+
+func (c *Comm) flows() []stat.Flow {
+	route, g := c.Route.Load(), c.Gate
+	done := g.Done.Load()
+	f := stat.Flow{
+		Kind: "send", Peer: c.Channel.Peer().String(), Rank: -1, NIC: route.NIC, PeerNIC: route.PeerNIC, State: route.State, Recoveries: route.Recoveries,
+		Bytes: g.Bytes.Load(), Requests: g.Taken.Load(), Pending: uint64(g.Posted.Load() - done), Finished: uint64(done),
+	}
+	if c.Kind == gate.Receive {
+		f.Kind = "receive"
+	}
+	ending := c.Channel.Ended()
+	switch err := g.Anchor().Cause(); {
+	case ending != nil && ending.Orderly && f.Pending == 0:
+		f.State = "closed"
+	case err != nil:
+		f.State, f.Error = "failed", err.Error()
+	case c.Channel.Quiet() > 0:
+		f.State = "suspect"
+	}
+	return []stat.Flow{f}
+}

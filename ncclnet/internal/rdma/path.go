@@ -1,0 +1,220 @@
+package rdma
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"unsafe"
+
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/fabric"
+	"keel/internal/gate"
+	"keel/internal/undo"
+	"keel/verbs"
+)
+
+const (
+	creditSize = int(unsafe.Sizeof(gate.Credit{}))
+	proofSize  = 4096 // a packet of any MTU
+
+	// A group takes a write for each buffer and one to complete it. Two more are for
+	// a probe and the marker that ends a drain.
+	senderDepth = gate.MaxGroups*(gate.MaxGroup+1) + 2
+	// One write of credits in every signalEvery asks for a completion, and at most
+	// maxSignalled of those are outstanding.
+	signalEvery, maxSignalled = 32, 3
+	spareDepth                = 6
+	creditDepth               = signalEvery*maxSignalled + spareDepth
+	// Receives are posted a window at a time, when the last ones are all spoken for.
+	receiveDepth = 2*gate.MaxGroups + 2
+	flushDepth   = gate.MaxGroups
+)
+
+// block is the memory that the two ends' NICs use for the protocol itself. It is
+// registered with strict ordering.
+type block struct {
+	// credits and sizes are written at one end and copied to the same place at the other.
+	credits [gate.Credits]gate.Credit
+	// A group's sizes lie side by side, even where its credits wrap.
+	sizes [gate.Credits + gate.MaxGroup]uint32
+	proof [proofSize]byte
+}
+
+const (
+	creditsAt = cmem.Addr(unsafe.Offsetof(block{}.credits))
+	sizesAt   = cmem.Addr(unsafe.Offsetof(block{}.sizes))
+	proofAt   = cmem.Addr(unsafe.Offsetof(block{}.proof))
+)
+
+// pair is the queue pairs between one local NIC and one of the peer's.
+type pair struct {
+	nic     *fabric.NIC
+	address fabric.Address
+	peer    half
+	// senderNIC is the index of the sender's NIC, at both ends.
+	senderNIC uint8
+	home      bool
+	cq        *verbs.CQ
+	qps       []*fabric.QP
+	flush     *fabric.QP // a receiver's, once it has GPU memory
+	block     *verbs.MR
+	undo      undo.Stack
+}
+
+// newPair builds this end's half on a NIC.
+func (l *link) newPair(nic *fabric.NIC, senderNIC uint8, lanes int) (_ *pair, err error) {
+	p := &pair{nic: nic, senderNIC: senderNIC}
+	defer p.undo.OnError(&err)
+	if p.address, err = nic.Address(); err != nil {
+		return nil, err
+	}
+	if p.block, err = l.lease.On(nic.PD); err != nil {
+		return nil, err
+	}
+	first := verbs.QPConfig{Sends: senderDepth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead}
+	rest, extra := first, 0
+	if l.Kind == gate.Receive {
+		first = verbs.QPConfig{Sends: creditDepth, Receives: receiveDepth, Access: verbs.RemoteWrite}
+		rest, extra = first, flushDepth
+		rest.Sends = spareDepth
+	}
+	// After an error every request completes, signalled or not.
+	if p.cq, err = nic.Device.NewCQ(first.Sends + (lanes-1)*rest.Sends + lanes*first.Receives + extra); err != nil {
+		return nil, err
+	}
+	p.undo.Push(p.cq.Close)
+	for config := first; len(p.qps) < lanes; config = rest {
+		config.CQ = p.cq
+		qp, err := nic.NewQP(config)
+		if err != nil {
+			return nil, err
+		}
+		p.undo.Push(qp.Close)
+		p.qps = append(p.qps, qp)
+	}
+	return p, nil
+}
+
+// half returns what the peer needs to know.
+func (l *link) half(p *pair) half {
+	h := half{NIC: p.senderNIC, Address: p.address, Block: cmem.AddrOf(l.block), Key: p.block.RKey}
+	for _, qp := range p.qps {
+		h.Lanes = append(h.Lanes, qp.Local)
+	}
+	return h
+}
+
+// connect joins the pair to the peer's half.
+func (p *pair) connect(ctx context.Context, peer half, class fabric.Class) error {
+	if len(peer.Lanes) != len(p.qps) {
+		return errs.Remote.Errorf("the peer has %d queue pairs for %d", len(peer.Lanes), len(p.qps))
+	}
+	if err := fabric.Compatible(p.address, peer.Address); err != nil {
+		return err
+	}
+	p.peer = peer
+	for i, qp := range p.qps {
+		if err := qp.Negotiate(peer.Lanes[i].ECE); err != nil {
+			return err
+		}
+		if err := qp.Connect(ctx, p.address, peer.Address, peer.Lanes[i], class); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// newFlushQP returns a queue pair by which the pair's NIC reads this host's memory.
+func (p *pair) newFlushQP() (*fabric.QP, error) {
+	qp, err := p.nic.NewQP(verbs.QPConfig{CQ: p.cq, Sends: flushDepth, Receives: 1, Access: verbs.RemoteRead})
+	if err != nil {
+		return nil, err
+	}
+	if err := qp.Loop(context.Background(), p.address); err != nil {
+		return nil, errs.Join(err, qp.Close())
+	}
+	p.undo.Push(qp.Close)
+	return qp, nil
+}
+
+// describe names both ends of the queue pair with a number.
+func (p *pair) describe(number uint32) string {
+	if p.flush != nil && number == p.flush.Number {
+		return fmt.Sprintf("%s QP %d, which is looped to itself", p.address, number)
+	}
+	qp := p.qps[max(slices.IndexFunc(p.qps, func(qp *fabric.QP) bool { return qp.Number == number }), 0)]
+	return fmt.Sprintf("%s QP %d to the peer's %s QP %d", p.address, qp.Number, p.peer.Address, qp.Remote.QP)
+}
+
+// path is some pairs. A nil entry stands for one that could not be built.
+type path []*pair
+
+func (ps path) close() (err error) {
+	for _, p := range ps {
+		if p != nil {
+			err = errs.Join(err, p.undo.Run())
+		}
+	}
+	return err
+}
+
+// take moves the pairs at some positions to a path of their own.
+func (ps path) take(positions []byte) (taken path, ok bool) {
+	for _, i := range positions {
+		if int(i) >= len(ps) || ps[i] == nil {
+			return taken, false
+		}
+		taken, ps[i] = append(taken, ps[i]), nil
+	}
+	return taken, true
+}
+
+func (ps path) uses(pd *verbs.PD) bool {
+	return slices.ContainsFunc(ps, func(p *pair) bool { return p != nil && p.nic.PD == pd })
+}
+
+// names returns the NICs at this end and at the peer's.
+func (ps path) names() (local, remote string) {
+	var here, there []string
+	for _, p := range ps {
+		if !slices.Contains(here, p.nic.Name) {
+			here = append(here, p.nic.Name)
+		}
+		if !slices.Contains(there, p.peer.Address.Name) {
+			there = append(there, p.peer.Address.Name)
+		}
+	}
+	return strings.Join(here, "+"), strings.Join(there, "+")
+}
+
+// lane is a queue pair as the data path needs it.
+type lane struct {
+	qp     cmem.Addr
+	pair   int // the position of its keys in regions and credits
+	inline uint32
+	// The two ends' blocks, and the keys to them.
+	peerBlock  cmem.Addr
+	lkey, rkey uint32
+	adaptive   bool
+	// last ends the chain that is being built.
+	last *verbs.WR
+	// receives counts those that are posted and not yet spoken for.
+	receives int
+	owner    *fabric.QP
+}
+
+// lanes interleaves the pairs, so that a run of lanes covers them evenly.
+func (ps path) lanes(adaptiveRouting int) (lanes []lane) {
+	for q := range ps[0].qps {
+		for i, p := range ps {
+			qp := p.qps[q]
+			lanes = append(lanes, lane{
+				qp: qp.Raw(), pair: i, inline: qp.MaxInline, peerBlock: p.peer.Block, lkey: p.block.LKey, rkey: p.peer.Key, owner: qp,
+				adaptive: adaptiveRouting == 1 || adaptiveRouting < 0 && p.address.Link == verbs.InfiniBand,
+			})
+		}
+	}
+	return lanes
+}

@@ -1,0 +1,342 @@
+package rdma
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/fabric"
+	"keel/internal/gate"
+	"keel/internal/settings"
+	"keel/ncclnet/internal/comm"
+)
+
+var (
+	// A NIC repeats a lost packet after 4.3 s by default, so connecting ends with a
+	// pass that is long enough for that.
+	connectPasses = [...]patience{{2 * time.Second, 2 * time.Second}, {2 * time.Second, 10 * time.Second}}
+	// A connection that is moved while it works can afford to wait for its own ports.
+	movePatience = patience{time.Second, time.Second}
+)
+
+const (
+	repairGrace              = 20 * time.Millisecond
+	firstProof, longestProof = 250 * time.Millisecond, 4 * time.Second
+	firstPause, longestPause = 10 * time.Millisecond, 500 * time.Millisecond
+	fruitlessRepairs         = 3
+)
+
+// Receiver is the end that leads: it chooses, proves and replaces paths.
+type Receiver struct {
+	link
+	request *Request
+	class   fabric.Class
+	qps     int // for each pair
+	split   bool
+
+	// These belong to the goroutine in Run.
+	asked, offer uint32 // epochs: the latest, and the trial's
+	homes        int    // how many pairs a whole path has
+	backOff      int
+	review       time.Time // when to look for a better path, or zero
+	moved        time.Time
+	fruitless    fruitless
+
+	// The gate's lock guards these.
+	turn, stripes int
+	writes        uint32
+}
+
+// fruitless counts the repairs since a message was last delivered.
+type fruitless struct {
+	done    uint32
+	repairs int
+	since   time.Time
+}
+
+// NewReceiver returns the transport of a connection that a sender opened with request.
+func NewReceiver(c *comm.Comm, request *Request) *Receiver {
+	ib := &c.Settings.IB
+	r := &Receiver{link: link{Comm: c}, request: request, class: request.Class, split: request.Split || ib.SplitData}
+	r.homes = max(len(c.Device.NICs), len(request.Ports))
+	r.qps = min(max(ib.QPs, int(request.QPs)), gate.MaxLanes/r.homes)
+	// All that this end sends is credits.
+	if ib.CreditTC != settings.Unset {
+		r.class.TC = uint8(ib.CreditTC)
+	}
+	return r
+}
+
+// Run implements [comm.Transport].
+func (r *Receiver) Run(ctx context.Context) error {
+	if err := r.prepare(); err != nil {
+		return err
+	}
+	r.Gate.Sizes = &r.block.sizes
+	err := r.establish(ctx)
+	for err == nil {
+		switch cause := r.broken(); {
+		case cause != nil && r.Settings.RecoveryTimeout == 0:
+			err = r.giveUp(ctx, cause)
+		case cause != nil:
+			err = r.repair(ctx, cause)
+		case r.Settings.RecoveryTimeout > 0 && (r.portDown || !r.review.IsZero() && time.Now().After(r.review)):
+			err = r.improve(ctx)
+		case r.Settings.RecoveryTimeout > 0 && !r.review.IsZero():
+			_, err = r.hear(r.next(ctx, max(time.Until(r.review), 1)))
+		default:
+			_, err = r.hear(r.next(ctx, 0))
+		}
+	}
+	return err
+}
+
+// hear takes in a report of trouble, and passes on any other message.
+func (r *Receiver) hear(m *message, err error) (*message, error) {
+	switch {
+	case m == nil || m.Kind != kindTrouble:
+		return m, err
+	case m.Epoch != r.epoch || r.path == nil:
+	case m.Fence:
+		r.Locked(func() { r.troubled(errs.Remote.Errorf("at the peer, %s", m.Text)) })
+	default:
+		r.portDown = true
+	}
+	return nil, nil
+}
+
+// listen takes in what has happened, without sleeping.
+func (r *Receiver) listen() error {
+	r.heed()
+	_, err := r.hear(r.peek())
+	return err
+}
+
+// ask sends m under a new epoch, and waits for the reply.
+func (r *Receiver) ask(ctx context.Context, m *message, want kind) (*message, error) {
+	r.asked++
+	m.Epoch = r.asked
+	r.Channel.Send(m)
+	for start := time.Now(); ; {
+		var patience time.Duration
+		if waited := time.Since(start); r.path != nil {
+			if patience = max(overdue, waited/8); waited >= overdue {
+				r.Channel.Hurry()
+			}
+			// A sender that is merely paused is waited for.
+			if waited >= r.Settings.RecoveryTimeout && r.Channel.Quiet() > 0 && r.broken() != nil {
+				return nil, r.noPath(r.broken(), errors.New("the control connection is silent"))
+			}
+		}
+		reply, err := r.hear(r.next(ctx, patience))
+		if err != nil || reply != nil && reply.Kind == want && reply.Epoch == m.Epoch {
+			return reply, err
+		}
+	}
+}
+
+// couples asks the sender for its ports. With fence, it first stops its path.
+func (r *Receiver) couples(ctx context.Context, fence bool) (home, others []couple, err error) {
+	reply, err := r.ask(ctx, &message{Kind: kindSurvey, Fence: fence}, kindPorts)
+	if err != nil {
+		return nil, nil, err
+	}
+	home, others = couples(r.survey(), reply.Ports)
+	if len(home) != r.homes {
+		err = comm.Garbled(fmt.Errorf("it names members for %d pairs of NICs, and before for %d", len(home), r.homes))
+	}
+	return home, others, err
+}
+
+// establish makes the first path. Other NICs are touched only if the devices' own fail.
+func (r *Receiver) establish(ctx context.Context) error {
+	ctx, cancel := r.SetupContext(ctx)
+	defer cancel()
+	var failed failures
+	home, _ := couples(describePorts(r.Device.NICs, true), r.request.Ports)
+	keep, err := r.search(ctx, home, nil, connectPasses[0], &failed)
+	for pass := 0; pass < len(connectPasses) && keep == nil && err == nil; pass++ {
+		var others []couple
+		if home, others, err = r.couples(ctx, false); pass == 0 {
+			home = nil
+		}
+		if err == nil {
+			keep, err = r.search(ctx, home, others, connectPasses[pass], &failed)
+		}
+	}
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return errs.Join(failed.err(), err)
+	case err != nil:
+		return err
+	case keep == nil:
+		return cmp.Or(failed.err(), comm.Garbled(errors.New("it names no port")))
+	}
+	return r.commit(keep, failed.err(), time.Now())
+}
+
+// repair replaces a broken path.
+func (r *Receiver) repair(ctx context.Context, cause error) error {
+	start, limit := time.Now(), r.Settings.RecoveryTimeout
+	if err := r.fence(ctx); err != nil {
+		return err
+	}
+	if r.hopeless(start) {
+		return r.noPath(cause, errors.New("each one passed its trial and then failed; check MTU and flow control on the switches"))
+	}
+	if !r.moved.IsZero() && time.Since(r.moved) < r.Settings.FailbackDelay<<(r.backOff+1) {
+		r.backOff = min(r.backOff+1, fabric.MaxBackOff)
+	}
+	var failed failures
+	for proof, pause := firstProof, firstPause; ; proof, pause = min(2*proof, longestProof), min(2*pause, longestPause) {
+		last := time.Since(start) >= limit
+		home, others, err := r.couples(ctx, true)
+		if err != nil {
+			return err
+		}
+		keep, err := r.search(ctx, home, others, patience{repairGrace, min(proof, max(limit-time.Since(start), firstProof))}, &failed)
+		switch {
+		case err != nil:
+			return err
+		case keep != nil:
+			return r.commit(keep, cause, start)
+		case last:
+			return r.noPath(cause, failed.err())
+		}
+		if err = r.abandon(); err == nil {
+			_, err = r.hear(r.next(ctx, max(min(pause, limit-time.Since(start)), 1)))
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// hopeless reports whether paths keep passing their trial and failing under load.
+func (r *Receiver) hopeless(now time.Time) bool {
+	f, done := &r.fruitless, r.Gate.Done.Load()
+	// A path that has outlived the NIC's retries twice over was not broken from the start.
+	if f.repairs == 0 || f.done != done || now.Sub(r.moved) > 2*r.Settings.IB.RetryTime()+time.Second {
+		*f = fruitless{done: done, since: now}
+	}
+	f.repairs++
+	return f.repairs > fruitlessRepairs && now.Sub(f.since) >= r.Settings.RecoveryTimeout
+}
+
+// improve looks for a better path than one that is away from home or has a port
+// down. The present one carries on until another has been proven.
+func (r *Receiver) improve(ctx context.Context) error {
+	start := time.Now()
+	r.portDown, r.review = false, time.Time{}
+	home, others, err := r.couples(ctx, false)
+	if err != nil {
+		return err
+	}
+	cause, atHome := r.inspect(slices.Concat(home, others))
+	wait := patience{repairGrace, movePatience.total}
+	if cause == nil {
+		others, wait = nil, movePatience
+		home = slices.DeleteFunc(home, func(c couple) bool {
+			return c.obstacle() != nil || !r.runsOn(c) && !(c.local.Settled && c.remote.Settled)
+		})
+		if len(home) <= atHome {
+			r.schedule(r.away)
+			return nil
+		}
+	}
+	keep, err := r.search(ctx, home, others, wait, new(failures))
+	if err != nil {
+		return err
+	}
+	if keep == nil || cause == nil && len(keep) <= atHome {
+		if cause == nil {
+			r.backOff = min(r.backOff+1, fabric.MaxBackOff)
+		}
+		r.schedule(true)
+		return r.abandon()
+	}
+	// The sender stops first, so that nothing of its own fails against a fenced QP.
+	if _, _, err := r.couples(ctx, true); err != nil {
+		return err
+	}
+	if err := r.fence(ctx); err != nil {
+		return err
+	}
+	return r.commit(keep, cause, start)
+}
+
+func (r *Receiver) runsOn(c couple) bool {
+	return slices.ContainsFunc(r.path, func(p *pair) bool { return coupleID{uint8(p.nic.Index), p.senderNIC} == c.id() })
+}
+
+// inspect returns a port of the path that is down, if any, and how many of its pairs are at home.
+func (r *Receiver) inspect(all []couple) (down error, atHome int) { //nolint:staticcheck // the error is a finding, not a failure
+	for _, c := range all {
+		if !r.runsOn(c) {
+			continue
+		}
+		if down = cmp.Or(down, c.obstacle()); c.home {
+			atHome++
+		}
+	}
+	return down, atHome
+}
+
+// schedule sets when to look for a better path, if there may be one.
+func (r *Receiver) schedule(wanted bool) {
+	if r.review = (time.Time{}); wanted {
+		r.review = time.Now().Add(r.Settings.FailbackDelay << r.backOff)
+	}
+}
+
+// abandon drops the trial at both ends.
+func (r *Receiver) abandon() error {
+	if r.trial != nil {
+		r.Channel.Send(&message{Kind: kindCommit, Epoch: r.offer})
+	}
+	return r.drop()
+}
+
+// commit moves both ends to some pairs of the trial, and reissues every open credit.
+func (r *Receiver) commit(keep []byte, cause error, since time.Time) error {
+	m := &message{Kind: kindCommit, Epoch: r.offer, Keep: keep, Away: len(keep) < r.homes || !r.trial[keep[0]].home}
+	if cause != nil {
+		m.Text = cause.Error()
+	}
+	first := r.path == nil
+	err := r.adopt(keep, r.offer, func() error {
+		if r.turn, r.writes, r.stripes = 0, 0, len(r.path); r.split {
+			r.stripes = len(r.lanes)
+		}
+		g := r.Gate
+		m.Delivered = g.Done.Load()
+		g.Rewind()
+		at, n := r.issue(g.Posted.Load())
+		for i := range n {
+			m.Credits = append(m.Credits, cmem.BytesOf(&r.block.credits[(at+i)%gate.Credits])...)
+		}
+		g.Reflush()
+		if err := g.Anchor().Cause(); err != nil {
+			return err
+		}
+		r.Channel.Send(m)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if time.Since(r.moved) > r.Settings.FailbackDelay<<(fabric.MaxBackOff+1) {
+		r.backOff = 0
+	}
+	if !first {
+		r.moved = time.Now()
+	}
+	r.schedule(m.Away)
+	r.arrive(m.Away, cause, since)
+	return nil
+}

@@ -1,0 +1,230 @@
+package rdma
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"keel/internal/control"
+	"keel/internal/errs"
+	"keel/internal/fabric"
+	"keel/internal/gate"
+	"keel/verbs"
+)
+
+const (
+	// overdue is when a missing reply starts a search for another control connection.
+	overdue = 250 * time.Millisecond
+	// noticeGrace is how long a broken path waits to hear that the peer has closed it.
+	noticeGrace = 250 * time.Millisecond
+)
+
+// exception handles the gate's events that say something went wrong.
+func (l *link) exception(e gate.Event) {
+	switch e {
+	case gate.BadCompletion:
+		l.badCompletion(l.Gate.Completion)
+	case gate.BadPoll:
+		l.troubled(fmt.Errorf("the CQ on %s cannot be polled; see dmesg", l.path[l.Gate.FailedCQ()].address))
+	case gate.BadPost:
+		_, qp, err := l.Gate.FailedPost()
+		ln := l.lanes[max(slices.IndexFunc(l.lanes, func(ln lane) bool { return ln.qp == qp }), 0)]
+		l.badPost("ibv_post_send", &ln, err)
+	}
+}
+
+func (l *link) badPost(call string, ln *lane, err error) {
+	p := l.path[ln.pair]
+	if err = fmt.Errorf("%s on %s: %w; see dmesg", call, p.describe(ln.owner.Number), err); p.nic.Dead() {
+		l.troubled(err)
+		return
+	}
+	l.Fail(err)
+	l.Halt(true)
+}
+
+func (l *link) badCompletion(wc verbs.Completion) {
+	if wc.ID == gate.CounterID(&l.counters.markers) {
+		l.counters.markers.Store(l.counters.markers.Load() - 1)
+		return
+	}
+	p := l.path[l.Gate.FailedCQ()]
+	flush := p.flush != nil && wc.QP == p.flush.Number
+	switch {
+	case l.Gate.Failed() || l.halted:
+		if flush {
+			l.Halt(true)
+		}
+	case wc.Status == verbs.Success:
+		l.Fail(errs.Remote.Errorf("the peer completed a receive that was never posted, on %s", p.describe(wc.QP)))
+	case wc.Status.BlamesPath() && (l.fenced || l.trouble != nil):
+	default:
+		what, gpu := l.recall(wc.ID, flush)
+		err := l.Fabric.Failure(wc, what, p.describe(wc.QP), gpu)
+		if wc.Status.BlamesPath() {
+			l.troubled(err)
+			return
+		}
+		l.Fail(err)
+		l.Halt(true)
+	}
+}
+
+// recall describes a work request from this end's records.
+func (l *link) recall(id uint64, flush bool) (what string, gpu bool) {
+	g := l.Gate.GroupOf(id)
+	switch {
+	case flush:
+		return "a flush of GPU memory", true
+	case id == gate.CounterID(&l.counters.probes):
+		return "a probe", false
+	case id == gate.CounterID(&l.counters.credits):
+		return "a write of credits", false
+	case g == nil:
+		return "a receive", false
+	}
+	m := g.First
+	memory := verbs.Memory{Addr: m.Addr, Size: uint64(m.Size), GPU: m.Region != nil && m.Region.GPU != 0}
+	return "a send of " + memory.String(), memory.GPU
+}
+
+// troubled pauses the connection for its goroutine to repair. It needs the gate's lock.
+func (l *link) troubled(err error) {
+	if l.trouble == nil && !l.fenced {
+		l.trouble, l.Gate.Paused = err, 1
+		l.Channel.Wake.Raise()
+	}
+}
+
+// broken returns the path's first fault, or nil.
+func (l *link) broken() (err error) {
+	l.Locked(func() { err = l.trouble })
+	return err
+}
+
+// heed takes in the devices' events.
+func (l *link) heed() {
+	for _, e := range l.watch.Take() {
+		for _, p := range l.path {
+			ours := e.QP != 0 && slices.ContainsFunc(p.qps, func(qp *fabric.QP) bool { return qp.Number == e.QP })
+			switch {
+			case p.nic != e.NIC:
+			case e.Kind == verbs.PortDown:
+				l.portDown = true
+			case e.Kind == verbs.DeviceFailed, e.Kind == verbs.QPFailed && ours:
+				l.Locked(func() {
+					// A completion may know better what went wrong.
+					l.Gate.Poll()
+					l.troubled(fmt.Errorf("%s reports: %s; see dmesg", p.describe(e.QP), e.Text))
+				})
+			}
+		}
+	}
+}
+
+// next returns the peer's next message. If there is none it sleeps until something
+// happens, or for d unless that is 0, and returns nil.
+func (l *link) next(ctx context.Context, d time.Duration) (*message, error) {
+	if m, err := l.peek(); m != nil || err != nil {
+		return m, err
+	}
+	check, err := l.checkSilence()
+	if err != nil {
+		return nil, err
+	}
+	if d == 0 || check != 0 && check < d {
+		d = check
+	}
+	err = l.Wait(ctx, d)
+	l.heed()
+	return nil, err
+}
+
+// peek is next without sleeping.
+func (l *link) peek() (*message, error) {
+	b, ending := l.Channel.Next()
+	switch {
+	case b != nil:
+		return parse(b)
+	case ending != nil:
+		return nil, l.conclude(ending)
+	}
+	return nil, nil
+}
+
+// conclude finishes what the peer had satisfied before the channel ended.
+func (l *link) conclude(e *control.Ending) error {
+	l.Locked(func() {
+		// The receiver's last acknowledgement may have gone down with its queue pairs.
+		if l.Gate.Poll(); e.Notice != nil && l.Kind == gate.Send {
+			l.settle(e.Notice.Done)
+		}
+		l.Fail(e.Err)
+	})
+	return e.Err
+}
+
+// settle finishes the sends before the group delivered, and reports whether that is
+// one that the receiver can have reached. It needs the gate's lock.
+func (l *link) settle(delivered uint32) bool {
+	g := l.Gate
+	done := g.Done.Load()
+	if delivered-done > g.Submitted-done {
+		return false
+	}
+	for seq := done; seq != delivered; seq++ {
+		g.Group(seq).Lanes = 0
+	}
+	g.Advance()
+	return true
+}
+
+// checkSilence probes a peer whose control connection is silent, and fails once
+// both have been for too long. It returns when to call it again, or 0.
+func (l *link) checkSilence() (time.Duration, error) {
+	quiet, period := l.Channel.Quiet(), l.Settings.PeerTimeout/6
+	if quiet == 0 {
+		return 0, nil
+	}
+	var err error
+	l.Locked(func() {
+		if l.path == nil || l.fenced || l.halted {
+			return
+		}
+		if l.Gate.Poll(); l.counters.probes.Load() != 0 || l.trouble != nil {
+			return
+		}
+		if !l.probed.IsZero() {
+			l.heard, l.probed = l.probed, time.Time{}
+		}
+		if time.Since(l.heard) >= period {
+			l.probed = time.Now()
+			l.counters.probes.Store(1)
+			err = l.poke(&l.lanes[0], &l.counters.probes)
+		}
+	})
+	// A probe that has just left gets its chance.
+	if min(quiet, time.Since(l.heard)) >= 5*period && (l.probed.IsZero() || time.Since(l.probed) >= period/2) {
+		err = l.Channel.Silence()
+	}
+	return period / 2, err
+}
+
+// giveUp ends a connection whose path is broken when recovery is off.
+func (l *link) giveUp(ctx context.Context, cause error) error {
+	for deadline := time.Now().Add(noticeGrace); time.Now().Before(deadline); {
+		if _, err := l.next(ctx, max(time.Until(deadline), 1)); err != nil {
+			return err
+		}
+	}
+	return errs.Remote.Errorf("%w; recovery is off (NCCL_KEEL_RECOVERY_TIMEOUT=0)", cause)
+}
+
+// noPath is the error for a recovery that ran out of time. tried may be nil.
+func (l *link) noPath(cause, tried error) error {
+	return errs.Remote.Errorf("%w; no path worked within NCCL_KEEL_RECOVERY_TIMEOUT (%s): %w", cause, l.Settings.RecoveryTimeout, cmp.Or(tried, errNoReply))
+}
+
+var errNoReply = errs.Remote.Errorf("the peer named none")

@@ -1,0 +1,226 @@
+package tcp
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+
+	"keel/internal/cmem"
+	"keel/internal/control"
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/internal/sock"
+	"keel/internal/task"
+	"keel/ncclnet/internal/comm"
+)
+
+// Receiver is the end that accepts.
+type Receiver struct {
+	end
+
+	mu       sync.Mutex
+	arrivals []control.Stream
+	deaf     error
+	closed   bool
+
+	// The gate's lock guards these.
+	slots  [gate.MaxGroups]slot
+	parked []task.Signal // extra streams whose chunk has no receive yet
+	reader reader
+}
+
+// slot is how far a receive has got.
+type slot struct {
+	begun            bool
+	claimed, arrived uint32
+}
+
+// NewReceiver returns the transport of a connection that a sender opened.
+func NewReceiver(c *comm.Comm) *Receiver { return &Receiver{end: newEnd(c)} }
+
+// Run implements [comm.Transport].
+func (r *Receiver) Run(life context.Context) error {
+	streams, err := r.Node.Serve(control.Service{Stream: r.arrive, Deaf: r.deafen}, r.Device.Interface)
+	if err != nil {
+		return err
+	}
+	defer r.turnAway(streams.Token)
+	r.Channel.Send(&streams)
+	ctx, cancel := r.SetupContext(life)
+	defer cancel()
+	for started := false; ; {
+		if started, err = r.welcome(life, started); err != nil {
+			return err
+		}
+		if started {
+			ctx = life
+		}
+		switch b, ending, err := r.next(ctx); {
+		case err != nil:
+			return err
+		case b != nil:
+			return comm.Garbled(comm.ErrUnexpected)
+		case ending == nil:
+		case started && (ending.Orderly || ending.Notice == nil):
+			// What the sender wrote before it left is still in the streams, and their end follows.
+			return nil
+		default:
+			return ending.Err
+		}
+	}
+}
+
+func (r *Receiver) arrive(s control.Stream) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed || len(r.arrivals) > maxStreams {
+		_ = s.Close()
+		return
+	}
+	r.arrivals = append(r.arrivals, s)
+	r.Channel.Wake.Raise()
+}
+
+func (r *Receiver) deafen(err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.deaf = err
+	r.Channel.Wake.Raise()
+}
+
+func (r *Receiver) turnAway(t control.Token) {
+	r.Node.Withdraw(t)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, s := range r.arrivals {
+		_ = s.Close()
+	}
+	r.arrivals, r.closed = nil, true
+}
+
+// welcome takes in the streams that have arrived, and reports whether the main one has.
+func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error) {
+	r.mu.Lock()
+	arrivals, deaf := r.arrivals, r.deaf
+	r.arrivals = nil
+	r.mu.Unlock()
+	for _, s := range arrivals {
+		switch {
+		case err != nil, s.Label == mainLabel && started:
+			_ = s.Close()
+		case s.Label == mainLabel:
+			if s.Welcome() != nil {
+				_ = s.Close() // the sender dials again, or gives up and says so
+			} else if err = r.start(s.Conn); err == nil {
+				started = true
+			}
+		case !r.enrol(s.Conn):
+		case s.Welcome() != nil:
+			r.dismiss(s.Conn, nil)
+		default:
+			r.Tasks.Go(func() { r.dismiss(s.Conn, r.drain(ctx, s.Conn)) })
+		}
+	}
+	if !started {
+		err = errs.Join(err, deaf)
+	}
+	return started, err
+}
+
+// admit readies the receives that were posted since the last call. It needs the gate's lock.
+func (r *Receiver) admit() {
+	g := r.Gate
+	posted := g.Posted.Load()
+	if g.Submitted == posted {
+		return
+	}
+	for ; g.Submitted != posted; g.Submitted++ {
+		g.Group(g.Submitted).Lanes, r.slots[g.Submitted%gate.MaxGroups] = 1, slot{}
+	}
+	for _, wake := range r.parked {
+		wake.Raise()
+	}
+	r.parked = r.parked[:0]
+}
+
+// claim returns where a chunk goes, or false if its receive is yet to be posted.
+// It needs the gate's lock.
+func (r *Receiver) claim(h header) (to sock.Span, ok bool, err error) {
+	g := r.Gate
+	if int32(h.seq-g.Submitted) >= 0 {
+		return to, false, nil
+	}
+	group, s, done := g.Group(h.seq), &r.slots[h.seq%gate.MaxGroups], g.Done.Load()
+	if h.seq-done >= g.Submitted-done || group.Lanes == 0 {
+		return to, false, errs.Remote.Errorf("the peer sent data for receive %d, which has finished", h.seq)
+	}
+	m := group.First
+	switch {
+	case !s.begun && h.total > m.Size:
+		return to, false, gate.Oversize(uint64(h.total), uint64(m.Size))
+	case s.begun && h.total != m.Size, h.offset > h.total, h.size > h.total-h.offset, h.size > h.total-s.claimed:
+		return to, false, errs.Remote.Errorf("the peer sent %d bytes at offset %d of a message of %d, which does not fit what it sent before", h.size, h.offset, h.total)
+	case m.Addr == 0 && h.total > 0:
+		return to, false, errs.Argument.Errorf("a receive of %d bytes has a NULL buffer", m.Size)
+	}
+	s.begun, s.claimed, m.Size = true, s.claimed+h.size, h.total
+	return sock.Span{Addr: m.Addr + cmem.Addr(h.offset), Size: uint64(h.size)}, true, nil
+}
+
+// landed records a chunk that is in place. It needs the gate's lock.
+func (r *Receiver) landed(h header) {
+	s := &r.slots[h.seq%gate.MaxGroups]
+	if s.arrived += h.size; s.arrived == h.total {
+		r.Gate.Group(h.seq).Lanes = 0
+	}
+}
+
+// drain receives the chunks of an extra stream. One that ends is simply gone: a
+// receive that it leaves unfinished fails with the main stream's end.
+func (r *Receiver) drain(ctx context.Context, c *sock.Conn) error {
+	// The kernel writes this by its address, so it must not lie on a stack, which moves.
+	w := &struct {
+		header
+		spans [1]sock.Span
+	}{}
+	wake, receive := task.NewSignal(), c.Receiver()
+	for {
+		w.spans[0] = sock.SpanOf(cmem.BytesOf(&w.header))
+		err := receive(w.spans[:])
+		if err == nil {
+			w.spans[0], err = r.await(ctx, w.header, wake)
+		}
+		if err == nil {
+			err = receive(w.spans[:])
+		}
+		if errors.Is(err, io.EOF) || ctx.Err() != nil {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		r.Gate.Lock()
+		r.landed(w.header)
+		r.Gate.Unlock()
+	}
+}
+
+func (r *Receiver) await(ctx context.Context, h header, wake task.Signal) (sock.Span, error) {
+	for {
+		r.Gate.Lock()
+		r.admit()
+		to, ok, err := r.claim(h)
+		if !ok && err == nil {
+			r.parked = append(r.parked, wake)
+		}
+		r.Gate.Unlock()
+		if ok || err != nil {
+			return to, err
+		}
+		select {
+		case <-wake:
+		case <-ctx.Done():
+			return to, ctx.Err()
+		}
+	}
+}

@@ -1,0 +1,143 @@
+package tcp
+
+import (
+	"context"
+	"fmt"
+
+	"go.uber.org/atomic"
+
+	"keel/internal/cmem"
+	"keel/internal/control"
+	"keel/internal/gate"
+	"keel/internal/sock"
+	"keel/internal/task"
+	"keel/internal/wire"
+	"keel/ncclnet/internal/comm"
+)
+
+// Sender is the end that dials.
+type Sender struct {
+	end
+	streams control.Handle
+	pool    pool
+	// large is the least size that may be spread over several streams.
+	large uint32
+	// sent counts what the streams have taken, and blocked wakes the tuner.
+	sent    atomic.Uint64
+	blocked task.Signal
+
+	// The gate's lock guards these.
+	headers [gate.MaxGroups]header
+	spans   [2 * gate.MaxGroups]sock.Span
+	batch   []header    // the messages that the main stream has not wholly taken
+	out     []sock.Span // what is left of them, two spans each
+	left    [gate.MaxGroups]uint32
+}
+
+// NewSender returns the transport of a connection that was just opened.
+func NewSender(c *comm.Comm) *Sender {
+	s := &Sender{end: newEnd(c), blocked: task.NewSignal()}
+	s.pool.init(c.Settings.Socket.MinStripe)
+	s.large = max(2*s.pool.least, gate.EagerBytes+1)
+	return s
+}
+
+// Run implements [comm.Transport].
+func (s *Sender) Run(ctx context.Context) error {
+	if err := s.connect(ctx); err != nil {
+		return err
+	}
+	for {
+		switch b, ending, err := s.next(ctx); {
+		case err != nil:
+			return err
+		case ending != nil:
+			return ending.Err
+		case b != nil:
+			return comm.Garbled(comm.ErrUnexpected)
+		}
+	}
+}
+
+func (s *Sender) connect(life context.Context) error {
+	ctx, cancel := s.SetupContext(life)
+	defer cancel()
+	for len(s.streams.Addrs) == 0 {
+		switch b, ending, err := s.next(ctx); {
+		case err != nil:
+			return err
+		case ending != nil:
+			return ending.Err
+		case b != nil:
+			if err := wire.Decode(b, &s.streams); err != nil {
+				return comm.Garbled(err)
+			}
+		}
+	}
+	c, err := s.Node.DialStream(ctx, s.streams, mainLabel)
+	if err != nil {
+		return fmt.Errorf("opening a TCP stream: %w", err)
+	}
+	switch so := &s.Settings.Socket; {
+	case so.Threads < 0 && so.PerThread < 0:
+		s.Tasks.Go(func() { s.tune(life) })
+	case so.Threads != 0:
+		if err := s.resize(ctx, min(max(so.Threads, 1)*max(so.PerThread, 1), maxStreams)); err != nil {
+			_ = c.Close()
+			return fmt.Errorf("opening the TCP streams that NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for: %w", err)
+		}
+	}
+	return s.start(c)
+}
+
+// Halt implements [comm.Transport].
+func (s *Sender) Halt(bool) {
+	s.end.Halt(true)
+	s.pool.stop()
+}
+
+// Handle implements [gate.Handler]. Submitting and polling are the same here.
+func (s *Sender) Handle(gate.Event) {
+	for s.main != nil && !s.Gate.Failed() && (len(s.out) > 0 || s.gather()) {
+		n, err := s.main.Send(s.out)
+		if err != nil {
+			s.broke(err)
+			return
+		}
+		s.sent.Add(uint64(n))
+		s.out = sock.Advance(s.out, n)
+		for len(s.batch) > (len(s.out)+1)/2 {
+			s.Gate.Group(s.batch[0].seq).Lanes = 0
+			s.batch = s.batch[1:]
+		}
+		if len(s.out) > 0 {
+			if s.batch[len(s.batch)-1].total >= s.large {
+				s.blocked.Raise()
+			}
+			return
+		}
+	}
+}
+
+// gather makes a batch of the waiting messages, and reports whether there is one.
+// A large message ends it, so that the next can still go to streams yet to be opened.
+func (s *Sender) gather() bool {
+	g := s.Gate
+	s.batch, s.out = s.headers[:0], s.spans[:0]
+	for posted := g.Posted.Load(); g.Submitted != posted; {
+		seq, group := g.Submitted, g.Group(g.Submitted)
+		m := group.First
+		g.Submitted++
+		if group.Lanes = 1; m.Size >= s.large && s.pool.offer(job{header{seq: seq, total: m.Size}, m.Addr}) {
+			s.left[seq%gate.MaxGroups] = m.Size
+			s.blocked.Raise()
+			continue
+		}
+		s.batch = append(s.batch, header{seq, m.Size, 0, m.Size})
+		s.out = append(s.out, sock.SpanOf(cmem.BytesOf(&s.batch[len(s.batch)-1])), sock.Span{Addr: m.Addr, Size: uint64(m.Size)})
+		if m.Size >= s.large {
+			break
+		}
+	}
+	return len(s.out) > 0
+}

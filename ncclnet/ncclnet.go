@@ -1,0 +1,142 @@
+// Package ncclnet is two-sided messaging in the manner of NCCL's net plugins, over
+// InfiniBand, RoCE or TCP.
+//
+// A connection runs one way. The receiver calls [Net.Listen] and passes the
+// listener's [Handle] to the sender by any means; the sender calls [Net.Dial].
+// Nothing here blocks: calls that cannot finish yet return nil and no error, and
+// are repeated. Data moves while the caller polls its requests.
+//
+// One goroutine at a time may post and test on a connection. Others may register
+// and deregister memory meanwhile. Buffers are given by address, so they must lie
+// outside the Go heap or be pinned; package keel/gin manages that for its users.
+package ncclnet
+
+import (
+	"io"
+	"maps"
+	"slices"
+	"sync"
+
+	"keel/internal/control"
+	"keel/internal/core"
+	"keel/internal/errs"
+	"keel/internal/ledger"
+	"keel/internal/logging"
+	"keel/internal/settings"
+)
+
+// The classes of error, for [errors.Is]. An error of none of them is a failure of this host.
+var (
+	// ErrArgument is a call that was refused and changed nothing.
+	ErrArgument error = errs.Argument
+	// ErrUsage is a wrong setting, or peers that do not agree.
+	ErrUsage error = errs.Usage
+	// ErrRemote is a peer or a path that has failed.
+	ErrRemote error = errs.Remote
+	// ErrInternal is a fault in Keel.
+	ErrInternal error = errs.Internal
+)
+
+// PeerError is a failure that the peer reported, in its own words.
+type PeerError = control.PeerError
+
+// Options configure a [Net]. The zero Options are valid.
+type Options struct {
+	// Env holds the NCCL_ settings. If nil they are read from the process's environment.
+	Env map[string]string
+	// Log, if set, gets each log line, from any goroutine.
+	Log func(warning bool, line string)
+	// Ledger is for Keel's own packages.
+	Ledger *ledger.Ledger
+}
+
+// Net is one instance of the network. A process may have many, which share nothing.
+type Net struct {
+	in *core.Instance
+
+	mu     sync.Mutex
+	open   map[io.Closer]struct{}
+	closed bool
+}
+
+// Open reads the settings and chooses the transport and its devices.
+func Open(o Options) (*Net, error) {
+	if o.Env == nil {
+		o.Env = settings.ProcessEnv()
+	}
+	if o.Ledger == nil {
+		o.Ledger = new(ledger.Ledger)
+	}
+	var log logging.Func
+	if o.Log != nil {
+		log = func(level logging.Level, line string) { o.Log(level == logging.Warn, line) }
+	}
+	in, err := core.Open(o.Env, o.Ledger, log)
+	if err != nil {
+		return nil, err
+	}
+	return &Net{in: in, open: map[io.Closer]struct{}{}}, nil
+}
+
+// Internals is for Keel's own packages. It may change in any release.
+func (n *Net) Internals() *core.Instance { return n.in }
+
+// Transport returns "verbs" or "tcp".
+func (n *Net) Transport() string { return n.in.Transport.String() }
+
+// Device is a port, several fused ports, or a network interface.
+type Device struct {
+	Name string
+	// Speed is in Mbit/s.
+	Speed int
+	// MaxBuffers is how many buffers one receive may have, and MaxMessage their largest size.
+	MaxBuffers, MaxMessage int
+	// PeerMemory and DMABuf say how GPU memory may be registered.
+	PeerMemory, DMABuf bool
+}
+
+// Devices lists the devices by index.
+func (n *Net) Devices() (devices []Device) {
+	for _, d := range n.in.Devices() {
+		devices = append(devices, Device{d.Name, d.Speed, d.MaxRecvs, d.MaxMessage, d.PeerMemory, d.DMABuf})
+	}
+	return devices
+}
+
+// Fuse adds a device that stripes over up to 8 others, and returns its index.
+func (n *Net) Fuse(members ...int) (int, error) { return n.in.Fuse(members) }
+
+var errClosed = errs.Usage.Errorf("the network has been closed")
+
+// keep has Close close c, unless it is let go first.
+func (n *Net) keep(c io.Closer) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.closed {
+		return errClosed
+	}
+	n.open[c] = struct{}{}
+	return nil
+}
+
+// letGo reports whether the caller is the one to release c.
+func (n *Net) letGo(c io.Closer) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	_, kept := n.open[c]
+	delete(n.open, c)
+	return kept
+}
+
+// Close releases the instance, and every listener and connection that is still open.
+// It waits for no peer.
+func (n *Net) Close() (err error) {
+	n.mu.Lock()
+	open := slices.Collect(maps.Keys(n.open))
+	n.closed = true
+	n.mu.Unlock()
+	for _, c := range open {
+		err = errs.Join(err, c.Close())
+	}
+	return errs.Join(err, n.in.Close())
+}
