@@ -1,0 +1,198 @@
+package plugin
+
+import (
+	"cmp"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"sync"
+
+	"keel/internal/errs"
+	"keel/internal/ledger"
+	"keel/internal/settings"
+	"keel/ncclnet"
+)
+
+// ref is a pointer that NCCL holds. Those that the gate follows are addresses of C
+// memory. The rest are numbers that are odd and never reused.
+type ref uint64
+
+// session is what one init returned.
+type session struct {
+	trafficClass int
+}
+
+type object struct {
+	value io.Closer
+	// owner's finalize closes the object if NCCL does not.
+	owner *session
+	order ref
+}
+
+// state is all that the tables share. It outlives dlclose, so the last finalize
+// returns it to a clean start.
+type state struct {
+	ledger ledger.Ledger
+
+	// life is held while the network is opened or closed.
+	life sync.Mutex
+	// fused is kept across a clean start only when NCCL pins the library, and so
+	// goes on using the indices.
+	fused [][]int
+
+	mu       sync.Mutex
+	net      *ncclnet.Net
+	sessions map[ref]*session
+	legacy   ref // the session of the tables that have none
+	objects  map[ref]object
+	last     ref
+}
+
+// NCCL's ABI has no place for an instance, so there is one for the process.
+var host = state{sessions: map[ref]*session{}, objects: map[ref]object{}, last: 1}
+
+// newRef needs s.mu.
+func (s *state) newRef() ref {
+	s.last += 2
+	return s.last
+}
+
+func (s *state) network() (*ncclnet.Net, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.net == nil {
+		return nil, errs.Usage.Errorf("the plugin is called before init, or after its last finalize")
+	}
+	return s.net, nil
+}
+
+// begin starts a session, and the network with the first.
+func (s *state) begin(trafficClass int) (ref, error) {
+	s.life.Lock()
+	defer s.life.Unlock()
+	net, err := s.network()
+	if err != nil {
+		if net, err = s.open(); err != nil {
+			return 0, err
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r := s.newRef()
+	s.net, s.sessions[r] = net, &session{trafficClass}
+	return r, nil
+}
+
+func (s *state) open() (*ncclnet.Net, error) {
+	env := settings.ProcessEnv()
+	net, err := ncclnet.Open(ncclnet.Options{Env: env, Log: log, Ledger: &s.ledger})
+	if err != nil {
+		return nil, err
+	}
+	if pins, _ := strconv.ParseInt(env["NCCL_NET_PLUGIN_REF_COUNT"], 0, 0); pins > 0 {
+		for _, members := range s.fused {
+			if _, err := net.Fuse(members...); err != nil {
+				log(true, "a fused device is gone: "+err.Error())
+				break
+			}
+		}
+	}
+	s.fused = nil
+	return net, nil
+}
+
+// end closes what a session has left open, and the network after the last.
+func (s *state) end(r ref) (err error) {
+	s.life.Lock()
+	defer s.life.Unlock()
+	s.mu.Lock()
+	ending, net := s.sessions[r], s.net
+	delete(s.sessions, r)
+	last := ending != nil && len(s.sessions) == 0
+	var left []object
+	maps.DeleteFunc(s.objects, func(_ ref, o object) bool {
+		gone := last || ending != nil && o.owner == ending
+		if gone {
+			left = append(left, o)
+		}
+		return gone
+	})
+	if last {
+		s.net = nil
+	}
+	s.mu.Unlock()
+	slices.SortFunc(left, func(a, b object) int { return cmp.Compare(b.order, a.order) })
+	for _, o := range left {
+		err = errs.Join(err, o.value.Close())
+	}
+	if last {
+		s.fused = net.Internals().Unfuse()
+		err = errs.Join(err, net.Close())
+	}
+	return err
+}
+
+// beginLegacy serves the init of tables before v11. NCCL calls it once each time
+// that it loads the library, and then takes every device to be physical.
+func (s *state) beginLegacy() error {
+	r, err := s.begin(settings.Unset)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.legacy == 0 {
+		s.legacy = r
+	} else {
+		delete(s.sessions, r)
+		s.net.Internals().Unfuse()
+	}
+	return nil
+}
+
+func (s *state) dropLegacy() error {
+	s.mu.Lock()
+	r := s.legacy
+	s.legacy = 0
+	s.mu.Unlock()
+	return s.end(r)
+}
+
+// session returns nil for a context that is NULL or not Keel's, which some releases pass.
+func (s *state) session(r ref) *session {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.sessions[cmp.Or(r, s.legacy)]
+}
+
+// keep files an object under r, or under a new number if r is 0.
+func (s *state) keep(r ref, value io.Closer, owner *session) ref {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	order := s.newRef()
+	r = cmp.Or(r, order)
+	s.objects[r] = object{value, owner, order}
+	return r
+}
+
+// forget returns the object under r, which is then the caller's to close, or nil.
+func (s *state) forget(r ref) io.Closer {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	o := s.objects[r]
+	delete(s.objects, r)
+	return o.value
+}
+
+// find returns the object under r, which is to be a T that messages call what.
+func find[T io.Closer](r ref, what string) (T, *session, error) {
+	host.mu.Lock()
+	defer host.mu.Unlock()
+	o := host.objects[r]
+	value, ok := o.value.(T)
+	if !ok {
+		return value, nil, errs.Argument.Errorf("%#x is not %s of this plugin, or has been closed", uint64(r), what)
+	}
+	return value, o.owner, nil
+}
