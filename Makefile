@@ -37,10 +37,8 @@ deps:
 	@build/deps.sh
 
 lib: deps
-ifneq ($(wildcard plugin/lib),)
 	$(GO_BUILD) -buildmode=c-shared -ldflags '$(GO_LDFLAGS) $(LIB_LDFLAGS)' -o $(LIB) ./plugin/lib
 	@rm -f $(LIB:.so=.h)
-endif
 
 command: deps
 ifneq ($(wildcard cmd/keel),)

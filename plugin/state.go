@@ -67,8 +67,12 @@ func (s *state) network() (*ncclnet.Net, error) {
 	return s.net, nil
 }
 
+// BeforeInit runs at the start of every table's init. Set it before the first.
+var BeforeInit = func() {}
+
 // begin starts a session, and the network with the first.
 func (s *state) begin(trafficClass int) (ref, error) {
+	BeforeInit()
 	s.life.Lock()
 	defer s.life.Unlock()
 	net, err := s.network()

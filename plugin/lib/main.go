@@ -2,19 +2,14 @@
 package main
 
 import (
-	"runtime"
-
+	"keel/internal/guest"
 	"keel/internal/traceback"
-	_ "keel/plugin" // the tables
+	"keel/plugin"
 )
 
-// maxProcs is enough for NCCL's threads and small on a large host. The number of
-// CPUs is no guide: the host may have been pinned to one while it loaded this.
-const maxProcs = 16
-
 func init() {
-	runtime.GOMAXPROCS(maxProcs)
 	traceback.Install()
+	plugin.BeforeInit = guest.MoveHandlers
 }
 
 func main() {}

@@ -125,3 +125,13 @@ void guest_crash(void) {
   plugin_init(&plugin, crashing_logger);
   die("the plugin logged nothing");
 }
+
+// Go stores through this pointer, so it is the one panic that a caller can cause.
+void guest_panic(void) {
+  struct plugin plugin;
+  plugin_open(&plugin);
+  ncclResult_t result = plugin.net->devices(NULL);
+  REQUIRE(result == ncclInternalError, "a panic gave %d", result);
+  exchange_once(&plugin);
+  plugin_close(&plugin);
+}

@@ -56,6 +56,7 @@ static const struct scenario {
     {"handlers", guest_handlers, "when=before-load onstack=0 rounds=200", "the host's signal handlers, during traffic"},
     {"sigwait", guest_sigwait, "", "signals that the host blocks and waits for"},
     {"faults", guest_faults, "when=before-load onstack=0", "the host's own recovery from SIGSEGV"},
+    {"panic", guest_panic, "", "a panic in Go"},
     {"crash", guest_crash, "", "a fault in C code that Go called"},
 };
 
