@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "host.h"
@@ -119,11 +120,18 @@ static void crashing_logger(ncclDebugLogLevel level, unsigned long subsystems, c
 }
 
 // The logger is C that Go calls, as libibverbs is.
-void guest_crash(void) {
+static void crash(const struct rank *rank) {
+  (void)rank;
   struct plugin plugin;
   plugin_load(&plugin);
   plugin_init(&plugin, crashing_logger);
   die("the plugin logged nothing");
+}
+
+// After its report Go sends SIGQUIT, and waits 10 s if no other thread of the host takes it.
+void guest_crash(void) {
+  setrlimit(RLIMIT_CORE, &(struct rlimit){0});
+  run_threads(1, crash, NULL);
 }
 
 // Go stores through this pointer, so it is the one panic that a caller can cause.
