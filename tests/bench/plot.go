@@ -46,7 +46,9 @@ func logarithmic(axis *plot.Axis) {
 	var ticks plot.ConstantTicks
 	for decade := 1e-4; decade < axis.Max; decade *= 10 {
 		for _, step := range steps {
-			ticks = append(ticks, plot.Tick{Value: step * decade, Label: number(step * decade)})
+			if value := step * decade; axis.Min <= value && value <= axis.Max {
+				ticks = append(ticks, plot.Tick{Value: value, Label: number(value)})
+			}
 		}
 	}
 	axis.Tick.Marker = ticks

@@ -95,7 +95,7 @@ func tcpRows() []row {
 		ratio float64
 	}{{"64 B", 64, 3}, {"4 KiB", 4 << 10, 3}, {"64 KiB", 64 << 10, 1.4}, {"512 KiB", 512 << 10, 0.95}, {"4 MiB", 4 << 20, 0.95}} {
 		name, scenario := "stream, 8 in flight, "+s.name, fmt.Sprint("flow size=", s.size)
-		rows = append(rows, versus(name, loopback, scenario, "mb_per_s", "MB/s", ratioAtLeast(s.ratio)).on("TCP message size", s.size))
+		rows = append(rows, versus(name, loopback, scenario, "mb_per_s", "MB/s", ratioAtLeast(s.ratio)).on("TCP stream, bytes per message", s.size))
 	}
 	for _, s := range []struct {
 		name string
@@ -151,7 +151,7 @@ func setupRows() []row {
 			rows = append(rows, r.atMostRounds(1))
 		}
 	}
-	return section("Set-up (ranks are threads: with fewer cores, the built-in's spinning slows it)", rows...)
+	return section("Set-up", rows...)
 }
 
 func recoveryRows() []row {
@@ -176,8 +176,8 @@ func guestRows() []row {
 		collections("collections with GOGC=1, puts", simulated, "put ms=1000", eager),
 		collections("collections with GOGC=1, TCP messages", loopback, "stream ms=1000", eager),
 		collections("collections in a minute of traffic", simulated, "stream ms=60000", trace),
-		versus("CPU when idle, 16 verbs connections", simulated, "idle", "cpu_percent", "% of a core", atMost(0.5)).atMostRounds(3),
-		versus("CPU when idle, 16 TCP connections", loopback, "idle", "cpu_percent", "% of a core", atMost(0.5)).atMostRounds(3),
+		versus("CPU when idle, 16 verbs connections", simulated, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
+		versus("CPU when idle, 16 TCP connections", loopback, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
 		versus("resident memory added by loading", simulated, "idle", "load_mb", "MB", atMost(15)).alone().atMostRounds(3),
 	)
 }

@@ -20,6 +20,7 @@ func writeHeading(w io.Writer, rounds int) {
 	fmt.Fprintf(w, "%d cores of %s, %s, up to %d rounds. Each cell is a median, with the quartiles in brackets\n", runtime.NumCPU(), model, runtime.Version(), rounds)
 	fmt.Fprintln(w, "where they differ. A ratio is Keel over the baseline within a round. The baseline is NCCL's built-in")
 	fmt.Fprintln(w, "transport unless the row says otherwise. Verbs rows use the simulated NIC, and so show only the host's cost.")
+	fmt.Fprintln(w, "Their ranks are threads of one process. The built-in spins in set-up, which slows it if they outnumber the cores.")
 }
 
 func writeTables(w io.Writer, results []result) {
