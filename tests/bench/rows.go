@@ -165,16 +165,16 @@ func recoveryRows() []row {
 }
 
 func guestRows() []row {
-	// The library exports no statistics. With GOGC=1 it collects after every 100 kB or
-	// so, which even a rare allocation reaches in a million operations.
-	const trace, eager = "GODEBUG=gctrace=1", "GODEBUG=gctrace=1 GOGC=1"
+	// The library exports no statistics. Over its memory limit it collects after every
+	// few kB, which even a rare allocation reaches in a second of traffic.
+	const trace, eager = "GODEBUG=gctrace=1", "GODEBUG=gctrace=1 GOMEMLIMIT=1"
 	collections := func(name string, on rig, scenario, settings string) row {
 		return versus(name, on, scenario, "collections", "", atMost(0)).with(settings).alone().atMostRounds(1)
 	}
 	return section("Footprint",
-		collections("collections with GOGC=1, verbs messages", simulated, "stream ms=1000", eager),
-		collections("collections with GOGC=1, puts", simulated, "put ms=1000", eager),
-		collections("collections with GOGC=1, TCP messages", loopback, "stream ms=1000", eager),
+		collections("collections with GOMEMLIMIT=1, verbs messages", simulated, "stream ms=1000", eager),
+		collections("collections with GOMEMLIMIT=1, puts", simulated, "put ms=1000", eager),
+		collections("collections with GOMEMLIMIT=1, TCP messages", loopback, "stream ms=1000", eager),
 		collections("collections in a minute of traffic", simulated, "stream ms=60000", trace),
 		versus("CPU when idle, 16 verbs connections", simulated, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
 		versus("CPU when idle, 16 TCP connections", loopback, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
