@@ -38,6 +38,9 @@ func TestCloseAfterSendFailsNoReceive(t *testing.T) {
 		var receives, sends []*harness.Request
 		for i := range 4 {
 			receives = append(receives, must(link.Recv.Expect(target.Slot(i, 1024)))(s))
+		}
+		s.announce(receives...)
+		for i := range 4 {
 			sends = append(sends, must(link.Send.Post(source.Slot(i, 1024)))(s))
 		}
 		s.Wait(sends...)
@@ -76,7 +79,7 @@ func TestPeerLeavesAWaitingReceive(t *testing.T) {
 				s.stays(receive.Test, "a receive finished without a send")
 				s.Must(c.leave(link.Send))
 				s.promptly("noticing", func() { s.fails(s.Finish(receive), harness.RemoteError) })
-				s.fails(errorOf(receive.Test()), harness.RemoteError)
+				s.fails(s.Finish(receive), harness.RemoteError)
 				s.warnedOnce()
 				bystander.Prove(100)
 			})
@@ -97,6 +100,7 @@ func TestAbortOrder(t *testing.T) {
 				for i := range 8 {
 					receives = append(receives, must(link.Recv.Expect(target.Slot(i, size)))(s))
 				}
+				s.announce(receives...)
 				for i := range 4 {
 					sends = append(sends, must(link.Send.Post(source.Slot(i, size)))(s))
 				}

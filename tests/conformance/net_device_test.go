@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -232,10 +233,29 @@ func TestFusedDevicesAfterReload(t *testing.T) {
 			for i, members := range pairs {
 				s.assert(must(p.Fuse(members...))(s) == 4+i, "fused devices are not numbered in turn")
 			}
-			// A second communicator finds the devices of the first.
-			s.Connect(p, 4, s.open(0), 5).Prove(100000)
-			s.Must(p.Process.Audit())
+			// Before v11 there is no finalize, and a second init means a reload. From v11 it
+			// means a second communicator, which finds the devices of the first.
+			second := p
+			if s.table.Version >= 11 {
+				second = s.open(0)
+			}
+			link := s.Connect(p, 4, second, 5)
+			link.Prove(100000)
+			s.Must(errors.Join(link.Send.Close(), link.Recv.Close(), second.Close(), p.Close()))
 		}
+	})
+}
+
+// NCCL remembers the fused devices of a library that it never unloads.
+func TestFusedDevicesOfAPinnedLibrary(t *testing.T) {
+	on{since: 11, simulated: true, rig: settings("NCCL_NET_PLUGIN_REF_COUNT=1")}.net(t, func(s suite) {
+		p := s.Spawn(harness.Options{})
+		first := p.Open(s.table)
+		dev := must(first.Fuse(1, 0))(s)
+		s.Must(first.Close())
+		second := p.Open(s.table)
+		s.assert(must(second.Properties(dev))(s).Name == "sim1+sim0", "the devices are %q", s.deviceNames(second))
+		s.Connect(second, dev, second, dev).Prove(100000)
 	})
 }
 
@@ -244,9 +264,10 @@ func TestFuseRefusals(t *testing.T) {
 		s.AllowWarnings()
 		p := s.open(0)
 		count := must(p.Devices())(s)
-		for _, members := range [][]int{{}, {0, count}, {-1, 0}} {
+		for _, members := range [][]int{{0, count}, {-1, 0}, {1, 1}} {
 			s.fails(errorOf(p.Fuse(members...)), harness.InvalidArgument)
 		}
+		s.fails(errorOf(p.Fuse()), harness.InvalidUsage)
 		s.assert(must(p.Devices())(s) == count, "a refusal added a device")
 	})
 	t.Run("MergingOff", func(t *testing.T) {

@@ -36,6 +36,13 @@ func (s suite) allSizes(link *harness.Link, memory harness.MemoryType) {
 	}
 }
 
+// announce tests the oldest receive once, as NCCL would next. Until then a plugin may
+// keep the later ones to itself.
+func (s suite) announce(receives ...*harness.Request) {
+	s.T.Helper()
+	must(harness.Advance(receives...))(s)
+}
+
 // pipeline is one end of a connection in NCCL's proxy loop: it keeps up to 8 steps in flight
 // and tests only the oldest.
 func (s suite) pipeline(steps int, post func(step, slot int) (*harness.Request, error), finished func(step, slot int, r *harness.Request) error) error {
@@ -139,6 +146,7 @@ func TestFullQueues(t *testing.T) {
 				}
 				requests = append(requests, must(link.Recv.Expect(spans...))(s))
 			}
+			s.announce(requests...)
 			for i := range total {
 				requests = append(requests, must(link.Send.Post(source.Slot(i, size).Tagged(i%group)))(s))
 			}
@@ -209,6 +217,7 @@ func TestTagWaitsForItsGroup(t *testing.T) {
 		s.Must(source.Fill(1))
 		first := must(link.Recv.Expect(target.Word(0).Tagged(5), target.Word(1).Tagged(1<<30)))(s)
 		second := must(link.Recv.Expect(target.Word(2).Tagged(7)))(s)
+		s.announce(first, second)
 		early := must(link.Send.Post(source.Word(1).Tagged(1 << 30)))(s)
 		s.stays(func() (bool, error) {
 			r, err := link.Send.Isend(source.Word(2).Tagged(7))
@@ -246,6 +255,7 @@ func TestMatchingProperty(t *testing.T) {
 				ok(err)
 				receives = append(receives, r)
 			}
+			ok(errorOf(harness.Advance(receives...)))
 			sizes := make([][]int, len(layout))
 			for g, tags := range layout {
 				sizes[g] = make([]int, len(tags))

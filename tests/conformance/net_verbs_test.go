@@ -178,8 +178,8 @@ func TestRegistrationsAreShared(t *testing.T) {
 	on{newest: true, simulated: true}.net(t, func(s suite) {
 		first, second := s.Link(s.table), s.Link(s.table)
 		whole := first.Recv.Memory(1<<16, harness.Host)
-		part := must(second.Recv.Register(whole.Slice(5000, 100)))(s)
-		s.assert(len(s.registrations(part.Span)) == 1, "a registration inside another made a new one")
+		part := must(second.Recv.Register(whole.From(100)))(s)
+		s.assert(len(s.registrations(part.Span)) == 1, "the same pages were registered twice")
 		s.Must(whole.Close())
 		must(second.Transfer(second.Send.Memory(100, harness.Host).Span, part.Span))(s)
 		s.Must(part.Close())
@@ -253,7 +253,13 @@ func TestTrafficClassOfTheCommunicator(t *testing.T) {
 func TestMessageBeyondThePortLimit(t *testing.T) {
 	port := simnic.Port{MaxMessage: 1 << 16}
 	on{newest: true, simulated: true, rig: hardware(ports(port, port))}.net(t, func(s suite) {
-		s.Link(s.table).Prove(3<<16 + 1)
+		link := s.Link(s.table)
+		limit := int(must(link.Send.Plugin.Properties(0))(s).MaxP2P)
+		s.assert(limit == 1<<16, "maxP2pBytes is %d", limit)
+		link.Prove(limit)
+		from, to := link.Send.Memory(limit+1, harness.Host), link.Recv.Memory(limit+1, harness.Host)
+		s.fails(errorOf(link.Transfer(from.Span, to.Span)), harness.InvalidArgument)
+		s.warnedOnce("65537", "65536")
 	})
 }
 

@@ -45,7 +45,7 @@ type World struct {
 // New starts a world that ends with the test.
 func New(t testing.TB, rig Rig) *World {
 	t.Helper()
-	w := &World{T: t, Rig: rig, Patience: 30 * time.Second}
+	w := &World{T: t, Rig: rig, Patience: 20 * time.Second}
 	// Clean-ups run last first, and the directories must outlive the processes.
 	t.TempDir()
 	t.Cleanup(w.finish)
