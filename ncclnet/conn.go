@@ -33,6 +33,13 @@ func (c *Conn) Deregister(r *Region) error { return c.comm.Deregister(r.gate()) 
 // Err returns why the connection has ended, or nil.
 func (c *Conn) Err() error { return c.comm.Err() }
 
+// Done is closed when the connection has ended. A receiver on TCP may find that
+// out only by testing a receive.
+func (c *Conn) Done() <-chan struct{} { return c.comm.Over }
+
+// Peer names the process at the other end.
+func (c *Conn) Peer() string { return c.comm.Channel.Peer().String() }
+
 // Abort fails the connection with err, which reaches the peer as a [PeerError].
 func (c *Conn) Abort(err error) { c.comm.Abort(err) }
 

@@ -1,6 +1,7 @@
 package ncclnet
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -98,6 +99,7 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 // or not Accept is being called.
 type Listener struct {
 	net    *Net
+	index  int
 	device *core.Device
 	handle control.Handle
 
@@ -105,7 +107,7 @@ type Listener struct {
 	backlog  []*Receiver
 	err      error     // for the next Accept
 	deadline time.Time // for a sender to arrive
-	closed   bool
+	refusal  error     // what senders are told once the listener takes no more
 }
 
 // Listen returns a listener on a device.
@@ -114,7 +116,7 @@ func (n *Net) Listen(device int) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Listener{net: n, device: d}
+	l := &Listener{net: n, index: device, device: d}
 	if l.handle, err = n.in.Node.Serve(control.Service{Opened: l.opened, Deaf: l.fail}, d.Interface); err != nil {
 		return nil, err
 	}
@@ -144,8 +146,8 @@ func (l *Listener) opened(ch *control.Channel, first []byte) {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err == nil && (l.closed || len(l.backlog) == maxBacklog) {
-		err = control.ErrNotListening
+	if err = cmp.Or(err, l.refusal); err == nil && len(l.backlog) == maxBacklog {
+		err = fmt.Errorf("its listener holds %d connections already", maxBacklog)
 	}
 	if err != nil {
 		ch.Close(control.Failure(err))
@@ -165,8 +167,18 @@ func (l *Listener) opened(ch *control.Channel, first []byte) {
 	l.backlog = append(l.backlog, &Receiver{Conn{l.net, c}, o.label})
 }
 
-// Accept returns a connection that is ready, or nil. It returns an error for each
-// that could not be set up, and when none has come within NCCL_KEEL_SETUP_TIMEOUT.
+// SetupError is a connection that reached a listener and could not be set up.
+type SetupError struct {
+	// Label is the sender's [DialOptions.Label].
+	Label uint64
+	Err   error
+}
+
+func (e *SetupError) Error() string { return e.Err.Error() }
+func (e *SetupError) Unwrap() error { return e.Err }
+
+// Accept returns a connection that is ready, or nil. It returns a [SetupError] for each
+// that could not be set up, and an error when none has come within NCCL_KEEL_SETUP_TIMEOUT.
 func (l *Listener) Accept() (*Receiver, error) {
 	r, err := l.take()
 	if err == nil && r != nil {
@@ -185,11 +197,14 @@ func (l *Listener) take() (r *Receiver, err error) {
 	for i, r := range l.backlog {
 		if ready, err := r.comm.Connected(); ready || err != nil {
 			l.backlog, l.deadline = slices.Delete(l.backlog, i, i+1), time.Time{}
+			if err != nil {
+				err = &SetupError{r.Label, err}
+			}
 			return r, err
 		}
 	}
 	switch limit := l.net.in.Settings.SetupTimeout; {
-	case l.closed:
+	case l.refusal != nil:
 		err = errs.Usage.Errorf("the listener has been closed")
 	case l.err != nil:
 		err, l.err = l.err, nil
@@ -202,18 +217,28 @@ func (l *Listener) take() (r *Receiver, err error) {
 	return nil, err
 }
 
-// Close releases the listener, and the connections that were not accepted.
-func (l *Listener) Close() (err error) {
-	if !l.net.letGo(l) {
-		return nil
-	}
-	l.net.in.Node.Withdraw(l.handle.Token)
+// Refuse fails the connections that were not accepted, and all that come later, with
+// err. The listener is still to be closed.
+func (l *Listener) Refuse(reason error) (err error) {
 	l.mu.Lock()
 	backlog := l.backlog
-	l.backlog, l.closed = nil, true
+	l.backlog, l.refusal = nil, cmp.Or(l.refusal, reason)
 	l.mu.Unlock()
 	for _, r := range backlog {
+		r.Abort(reason)
 		err = errs.Join(err, r.comm.Close())
 	}
 	return err
 }
+
+// Close releases the listener, and the connections that were not accepted.
+func (l *Listener) Close() error {
+	if !l.net.letGo(l) {
+		return nil
+	}
+	l.net.in.Node.Withdraw(l.handle.Token)
+	return l.Refuse(control.ErrNotListening)
+}
+
+// Device returns the index of the listener's device.
+func (l *Listener) Device() int { return l.index }

@@ -37,6 +37,9 @@ var (
 	ErrInternal error = errs.Internal
 )
 
+// ErrPeerClosed is the [ErrRemote] of a peer that closed its end without an error.
+var ErrPeerClosed = control.ErrLeft
+
 // PeerError is a failure that the peer reported, in its own words.
 type PeerError = control.PeerError
 

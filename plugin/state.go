@@ -18,7 +18,7 @@ import (
 // memory. The rest are numbers that are odd and never reused.
 type ref uint64
 
-// session is what one init returned.
+// session owns objects. It is what one init returned, or what a collComm has made.
 type session struct {
 	trafficClass int
 }
@@ -107,32 +107,43 @@ func (s *state) open() (*ncclnet.Net, error) {
 }
 
 // end closes what a session has left open, and the network after the last.
-func (s *state) end(r ref) (err error) {
+func (s *state) end(r ref) error {
 	s.life.Lock()
 	defer s.life.Unlock()
 	s.mu.Lock()
 	ending, net := s.sessions[r], s.net
 	delete(s.sessions, r)
-	last := ending != nil && len(s.sessions) == 0
+	last := len(s.sessions) == 0
+	if last {
+		s.net = nil
+	}
+	s.mu.Unlock()
+	if ending == nil {
+		return nil
+	}
+	err := s.sweep(ending)
+	if last {
+		s.fused = net.Internals().Unfuse()
+		err = errs.Join(err, s.sweep(nil), net.Close())
+	}
+	return err
+}
+
+// sweep closes an owner's objects, the newest first. Nil stands for every owner.
+func (s *state) sweep(owner *session) (err error) {
 	var left []object
+	s.mu.Lock()
 	maps.DeleteFunc(s.objects, func(_ ref, o object) bool {
-		gone := last || ending != nil && o.owner == ending
+		gone := owner == nil || o.owner == owner
 		if gone {
 			left = append(left, o)
 		}
 		return gone
 	})
-	if last {
-		s.net = nil
-	}
 	s.mu.Unlock()
 	slices.SortFunc(left, func(a, b object) int { return cmp.Compare(b.order, a.order) })
 	for _, o := range left {
 		err = errs.Join(err, o.value.Close())
-	}
-	if last {
-		s.fused = net.Internals().Unfuse()
-		err = errs.Join(err, net.Close())
 	}
 	return err
 }

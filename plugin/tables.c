@@ -25,7 +25,8 @@ ncclResult_t keel_listen(void *ctx, int dev, void *handle, void **listenComm) {
 }
 
 #define TABLES(X)                                                                                          \
-  X(Net, 6) X(Net, 7) X(Net, 8) X(Net, 9) X(Net, 10) X(Net, 11) X(Net, 12)
+  X(Net, 6) X(Net, 7) X(Net, 8) X(Net, 9) X(Net, 10) X(Net, 11) X(Net, 12) \
+  X(Gin, 11) X(Gin, 12) X(Gin, 13) X(Rma, 14) X(Rma, 15) X(Rma, 16)
 
 #define DECLARE(Family, version) extern nccl##Family##_v##version##_t nccl##Family##Plugin_v##version;
 TABLES(DECLARE)

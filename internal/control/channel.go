@@ -17,6 +17,9 @@ const maxInbox = 256
 // ErrNotListening is what a peer is told when it opens a channel too late.
 var ErrNotListening = errors.New("its listener is closed, or the handle is stale")
 
+// ErrLeft marks the error of an orderly ending.
+var ErrLeft = errors.New("has closed the connection")
+
 // Notice is the last message on a channel.
 type Notice struct {
 	// Class is None for an orderly close.
@@ -45,7 +48,7 @@ func (n Notice) ending(from Peer) *Ending {
 	e := &Ending{Notice: &n, Orderly: n.Class == errs.None}
 	switch n.Class {
 	case errs.None:
-		e.Err = errs.Remote.Errorf("%s has closed the connection; see its log for why it stopped early", from)
+		e.Err = errs.Remote.Errorf("%s %w; see its log for why it stopped early", from, ErrLeft)
 	case errs.Usage: // both ends share the blame for a mismatch
 		e.Err = errs.Usage.Errorf("%w", &PeerError{from.String(), n.Reason})
 	default:

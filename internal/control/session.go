@@ -178,7 +178,7 @@ func (s *session) dispatch(f frame) (then func(), err error) {
 	ch := s.channels[f.channel]
 	switch {
 	case f.kind == frameGoodbye:
-		ending := &Ending{Orderly: true, Err: errs.Remote.Errorf("%s has shut down", s.peer)}
+		ending := &Ending{Orderly: true, Err: errs.Remote.Errorf("%s %w and shut down", s.peer, ErrLeft)}
 		return func() { s.end(ending) }, nil
 	case f.kind == frameOpen:
 		if s.id.owner || ch != nil || len(f.body) < len(Token{}) {

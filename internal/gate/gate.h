@@ -195,7 +195,8 @@ int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct
                 struct keel_message **request);
 int keel_test(struct keel_message *m, int *done, int *sizes);
 
-enum keel_signal_op { KEEL_NO_SIGNAL, KEEL_SIGNAL_INC, KEEL_SIGNAL_ADD };
+// KEEL_SIGNAL_ZERO stands for a signal whose operation was given as 0, which is refused.
+enum keel_signal_op { KEEL_NO_SIGNAL, KEEL_SIGNAL_INC, KEEL_SIGNAL_ADD, KEEL_SIGNAL_ZERO = 1 << 30 };
 
 int keel_rma_post(struct keel_rma *c, int index, uint32_t rank, enum keel_kind kind, const struct keel_transfer *t,
                   uint32_t signal_op, bool hinted, struct keel_op **request);

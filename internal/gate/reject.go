@@ -47,7 +47,7 @@ func (h *Head) rejection() error {
 	case C.KEEL_MISALIGNED:
 		return invalid("a signal at offset %d of the window at %#x on rank %d is not aligned to 8 bytes", a, b, c)
 	case C.KEEL_BAD_SIGNAL_OP:
-		return invalid("signal operation %d; 1 increments and 2 adds", int32(a))
+		return invalid("signal operation %d; 1 increments and 2 adds", int32(a&^C.KEEL_SIGNAL_ZERO))
 	case C.KEEL_OVERSIZE:
 		return Oversize(a, b)
 	default:

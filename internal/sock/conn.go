@@ -62,23 +62,41 @@ func (c *Conn) control(f func(fd int) error) (err error) {
 // SetDeadline bounds every wait; the zero time lifts the bound.
 func (c *Conn) SetDeadline(t time.Time) error { return c.file.SetDeadline(t) }
 
-// WhenReadable calls try now, and each time that more has arrived, until it
-// reports done or fails.
-func (c *Conn) WhenReadable(try func(FD) (done bool, err error)) error {
-	return c.wait(c.raw.Read, try)
+// Expire ends the reading now, and the writing after d.
+func (c *Conn) Expire(d time.Duration) {
+	// These fail only on a closed socket, which has no waits to end.
+	_ = c.file.SetReadDeadline(time.Now())
+	_ = c.file.SetWriteDeadline(time.Now().Add(d))
 }
 
-// WhenWritable is WhenReadable for room to send.
-func (c *Conn) WhenWritable(try func(FD) (done bool, err error)) error {
-	return c.wait(c.raw.Write, try)
+// OnReadable returns a function that calls try, and again each time that more has
+// arrived, until it reports done or fails. The function allocates nothing, and
+// serves one goroutine.
+func (c *Conn) OnReadable(try func(FD) (done bool, err error)) func() error {
+	return c.waiter(c.raw.Read, try)
 }
 
-func (c *Conn) wait(on func(func(uintptr) bool) error, try func(FD) (bool, error)) (err error) {
-	ended := on(func(uintptr) (done bool) {
+// OnWritable is OnReadable for room to send.
+func (c *Conn) OnWritable(try func(FD) (done bool, err error)) func() error {
+	return c.waiter(c.raw.Write, try)
+}
+
+func (c *Conn) waiter(on func(func(uintptr) bool) error, try func(FD) (bool, error)) func() error {
+	var err error
+	attempt := func(uintptr) (done bool) {
 		done, err = try(c.fd)
 		return done || err != nil
-	})
-	return errs.Join(err, ended)
+	}
+	return func() error {
+		err = nil
+		ended := on(attempt)
+		return errs.Join(err, ended)
+	}
+}
+
+// WaitWritable waits until a write would return at once.
+func (c *Conn) WaitWritable() error {
+	return c.OnWritable(func(fd FD) (bool, error) { return fd.ready(unix.POLLOUT), nil })()
 }
 
 // Try calls f once, unless c is closed.
@@ -86,7 +104,7 @@ func (c *Conn) Try(f func(FD) error) error { return c.control(func(int) error { 
 
 // Readable reports whether a read would return at once.
 func (c *Conn) Readable() (yes bool) {
-	return c.Try(func(fd FD) error { yes = fd.readable(); return nil }) != nil || yes
+	return c.Try(func(fd FD) error { yes = fd.ready(unix.POLLIN); return nil }) != nil || yes
 }
 
 // Mover moves all of some spans, which it uses up, waiting as needed. It allocates
@@ -94,30 +112,28 @@ func (c *Conn) Readable() (yes bool) {
 type Mover func([]Span) error
 
 // Sender returns a mover that writes. It adds what it has written to count, unless that is nil.
-func (c *Conn) Sender(count *atomic.Uint64) Mover { return c.mover(c.raw.Write, FD.Send, count) }
+func (c *Conn) Sender(count *atomic.Uint64) Mover { return mover(c.OnWritable, FD.Send, count) }
 
 // Receiver returns a mover that reads.
-func (c *Conn) Receiver() Mover { return c.mover(c.raw.Read, FD.Receive, nil) }
+func (c *Conn) Receiver() Mover { return mover(c.OnReadable, FD.Receive, nil) }
 
-func (c *Conn) mover(on func(func(uintptr) bool) error, move func(FD, []Span) (int, error), count *atomic.Uint64) Mover {
+func mover(on func(func(FD) (bool, error)) func() error, move func(FD, []Span) (int, error), count *atomic.Uint64) Mover {
 	var left []Span
-	var err error
-	try := func(uintptr) bool {
+	wait := on(func(fd FD) (_ bool, err error) {
 		for n := 0; ; {
 			if left = Advance(left, n); len(left) == 0 {
-				return true
+				return true, nil
 			}
-			if n, err = move(c.fd, left); n == 0 {
-				return err != nil
+			if n, err = move(fd, left); n == 0 {
+				return false, err
 			} else if count != nil {
 				count.Add(uint64(n))
 			}
 		}
-	}
+	})
 	return func(spans []Span) error {
-		left, err = spans, nil
-		closed := on(try)
-		return errs.Join(err, closed)
+		left = spans
+		return wait()
 	}
 }
 
@@ -135,10 +151,10 @@ func pinned(b []byte, f func([]Span) error) error {
 // Read waits for at least one byte.
 func (c *Conn) Read(b []byte) (n int, err error) {
 	err = pinned(b, func(spans []Span) error {
-		return c.WhenReadable(func(fd FD) (_ bool, err error) {
+		return c.OnReadable(func(fd FD) (_ bool, err error) {
 			n, err = fd.Receive(spans)
 			return n > 0, err
-		})
+		})()
 	})
 	return n, err
 }
@@ -187,19 +203,17 @@ func (c *Conn) connect(ctx context.Context, address unix.Sockaddr) error {
 	if err := c.fd.ledger.Try("connect"); err != nil {
 		return os.NewSyscallError("connect", err)
 	}
-	return c.Until(ctx, func() error {
-		return c.WhenWritable(func(FD) (bool, error) {
-			// Asking again gives the outcome of the first attempt.
-			switch err := unix.Connect(c.fd.fd, address); err { //nolint:errorlint // a bare errno
-			case nil, unix.EISCONN:
-				return true, nil
-			case unix.EINPROGRESS, unix.EALREADY, unix.EINTR:
-				return false, nil
-			default:
-				return false, os.NewSyscallError("connect", err)
-			}
-		})
-	})
+	return c.Until(ctx, c.OnWritable(func(FD) (bool, error) {
+		// Asking again gives the outcome of the first attempt.
+		switch err := unix.Connect(c.fd.fd, address); err { //nolint:errorlint // a bare errno
+		case nil, unix.EISCONN:
+			return true, nil
+		case unix.EINPROGRESS, unix.EALREADY, unix.EINTR:
+			return false, nil
+		default:
+			return false, os.NewSyscallError("connect", err)
+		}
+	}))
 }
 
 // Until runs f, and closes c to interrupt it if ctx ends first.

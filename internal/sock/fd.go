@@ -29,6 +29,16 @@ type Span struct {
 // SpanOf returns the span of b.
 func SpanOf(b []byte) Span { return Span{cmem.AddrOfBytes(b), uint64(len(b))} }
 
+// After returns what follows the first n bytes.
+func (s Span) After(n uint64) Span { return Span{s.Addr + cmem.Addr(n), s.Size - n} }
+
+// Fill copies as much of b as fits, and returns what is left of both.
+func (s Span) Fill(b []byte) (Span, []byte) {
+	n := min(uint64(len(b)), s.Size)
+	cmem.CopyForward(s.Addr, b[:n])
+	return s.After(n), b[n:]
+}
+
 // Advance drops the first n bytes of spans, and the empty spans that then lead.
 func Advance(spans []Span, n int) []Span {
 	left := uint64(n)
@@ -37,8 +47,7 @@ func Advance(spans []Span, n int) []Span {
 		spans = spans[1:]
 	}
 	if len(spans) > 0 {
-		spans[0].Addr += cmem.Addr(left)
-		spans[0].Size -= left
+		spans[0] = spans[0].After(left)
 	}
 	return spans
 }
@@ -88,14 +97,11 @@ func (f FD) transfer(call string, trap uintptr, spans []Span, flags uintptr) (in
 	}
 }
 
-// readable errs on the side of yes.
-func (f FD) readable() bool {
-	n, err := unix.Poll([]unix.PollFd{{Fd: int32(f.fd), Events: unix.POLLIN}}, 0)
+// ready errs on the side of yes.
+func (f FD) ready(events int16) bool {
+	n, err := unix.Poll([]unix.PollFd{{Fd: int32(f.fd), Events: events}}, 0)
 	return n > 0 || err != nil
 }
-
-// Number returns the descriptor, which stays f's.
-func (f FD) Number() int { return f.fd }
 
 // Close releases the socket.
 func (f FD) Close() error {

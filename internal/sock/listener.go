@@ -61,10 +61,10 @@ func listen(l *ledger.Ledger, family int, address unix.Sockaddr, options []Optio
 
 // Accept waits for a connection.
 func (l *Listener) Accept() (c *Conn, err error) {
-	err = l.conn.WhenReadable(func(listening FD) (bool, error) {
+	err = l.conn.OnReadable(func(listening FD) (bool, error) {
 		for {
 			// Without this, a process that is out of descriptors would fail with nobody waiting.
-			if !listening.readable() {
+			if !listening.ready(unix.POLLIN) {
 				return false, nil
 			}
 			fd, err := obtain(listening.ledger, accepted, listening.fd)
@@ -78,7 +78,7 @@ func (l *Listener) Accept() (c *Conn, err error) {
 			}
 			return true, err
 		}
-	})
+	})()
 	return c, err
 }
 

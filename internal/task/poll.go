@@ -2,20 +2,32 @@ package task
 
 import (
 	"context"
+	"runtime"
 	"time"
 )
 
+// The runtime rounds a short sleep up to a millisecond when it has nothing else to
+// do, so a wait begins by yielding. Set-up waits for a peer that is either already
+// there or far behind; transfers take a while even when all is well.
 const (
-	// A peer that is already there answers within spinFor, which spares the
-	// common case a sleep.
-	spinFor  = 20 * time.Microsecond
-	maxPause = time.Millisecond
+	setupSpin    = 100 * time.Microsecond
+	transferSpin = time.Millisecond
+	maxPause     = time.Millisecond
 )
 
 // Poll calls check until it reports done or fails, or ctx ends. It pauses for
 // an eighth of the time waited so far, so that a long wait costs little CPU
 // and a short one little delay.
 func Poll(ctx context.Context, check func() (done bool, err error)) error {
+	return poll(ctx, setupSpin, check)
+}
+
+// Spin is Poll for the data path: it goes on for longer before it first sleeps.
+func Spin(ctx context.Context, check func() (done bool, err error)) error {
+	return poll(ctx, transferSpin, check)
+}
+
+func poll(ctx context.Context, spin time.Duration, check func() (bool, error)) error {
 	var start time.Time
 	for {
 		if done, err := check(); done || err != nil {
@@ -26,8 +38,10 @@ func Poll(ctx context.Context, check func() (done bool, err error)) error {
 		}
 		if start.IsZero() {
 			start = time.Now()
-		} else if waited := time.Since(start); waited > spinFor {
+		} else if waited := time.Since(start); waited > spin {
 			time.Sleep(min(waited/8, maxPause))
+		} else {
+			runtime.Gosched()
 		}
 	}
 }

@@ -51,6 +51,9 @@ type Comm struct {
 	Tasks task.Group
 	Route atomic.Pointer[Route]
 
+	// Over is closed when the connection has failed or is being closed.
+	Over <-chan struct{}
+
 	transport Transport
 	ready     atomic.Bool
 	cancel    context.CancelFunc
@@ -86,7 +89,7 @@ func (c *Comm) String() string {
 // Start runs the transport.
 func (c *Comm) Start(t Transport) {
 	ctx, cancel := context.WithCancel(context.Background())
-	c.transport, c.cancel = t, cancel
+	c.transport, c.cancel, c.Over = t, cancel, ctx.Done()
 	c.Gate.Anchor().Handler, c.Gate.Anchor().OnFail = t, cancel
 	c.untrack = c.Monitor.Track(c.flows)
 	c.Tasks.Go(func() {
@@ -147,8 +150,9 @@ func (c *Comm) Err() error { return c.Gate.Anchor().Named(c.Gate.Anchor().Cause(
 
 // Abort fails the connection here and at the peer. No buffer is touched afterwards.
 func (c *Comm) Abort(err error) {
-	c.Locked(func() { c.abort(err) })
+	c.Fail(err)
 	c.farewell(c.Gate.Anchor().Cause())
+	c.Locked(func() { c.abort(err) })
 }
 
 // abort needs the gate's lock.

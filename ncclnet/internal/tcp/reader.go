@@ -66,9 +66,7 @@ func (r *Receiver) read() (err error) {
 			}
 		}
 		if rd.claimed {
-			n := min(uint64(len(rd.staged)), rd.to.Size)
-			cmem.CopyForward(rd.to.Addr, rd.staged[:n])
-			if rd.staged, rd.to = rd.staged[n:], (sock.Span{Addr: rd.to.Addr + cmem.Addr(n), Size: rd.to.Size - n}); rd.to.Size == 0 {
+			if rd.to, rd.staged = rd.to.Fill(rd.staged); rd.to.Size == 0 {
 				r.landed(rd.header)
 				rd.begun, rd.claimed = false, false
 				// With the newest receive filled, a further read would only delay it.
@@ -98,7 +96,6 @@ func (rd *reader) fill(fd sock.FD) (more bool, err error) {
 	rd.spans = [2]sock.Span{rd.to, sock.SpanOf(rd.stage[kept:room])}
 	n, err := fd.Receive(sock.Advance(rd.spans[:], 0))
 	direct := min(uint64(n), rd.to.Size)
-	rd.to.Addr, rd.to.Size = rd.to.Addr+cmem.Addr(direct), rd.to.Size-direct
-	rd.staged = rd.stage[:kept+n-int(direct)]
+	rd.to, rd.staged = rd.to.After(direct), rd.stage[:kept+n-int(direct)]
 	return len(rd.staged) == room, err
 }

@@ -1,0 +1,121 @@
+package gin
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"strings"
+	"time"
+
+	"keel/gin/internal/engine"
+	"keel/internal/errs"
+	"keel/internal/task"
+	"keel/internal/wire"
+	"keel/ncclnet"
+)
+
+// RankError says which rank a failure concerns.
+type RankError = engine.RankError
+
+// lateness is how much longer each later round waits. The rank that is waiting for
+// the absent one then gives up first, and names it to those who wait behind.
+const lateness = 200 * time.Millisecond
+
+// deadline bounds the wait for another rank in a round.
+func (g *Group) deadline(ctx context.Context, round int) (context.Context, context.CancelFunc) {
+	limit := g.in.Settings.SetupTimeout
+	cause := errs.Remote.Errorf("it did not arrive within NCCL_KEEL_SETUP_TIMEOUT (%s); see what it is doing, and that all ranks make the same calls", limit)
+	if limit > 0 {
+		limit += time.Duration(round) * lateness
+	}
+	return task.Timeout(ctx, limit, cause)
+}
+
+// Err returns why the group has failed, or nil. Failures are [RankError] values.
+func (g *Group) Err() error { return context.Cause(g.life) }
+
+// watch fails the group when a link does, also between collective calls.
+func (g *Group) watch() {
+	for rank, c := range g.conns {
+		g.tasks.Go(func() {
+			select {
+			case <-c.Done():
+				if err := c.Err(); err != nil && !errors.Is(err, ncclnet.ErrPeerClosed) {
+					_ = g.blame(rank, err)
+				}
+			case <-g.life.Done():
+			}
+		})
+	}
+}
+
+// blame fails the group for an error in dealing with a rank, and finds whose fault it is.
+func (g *Group) blame(rank int, err error) error {
+	if report := (*ncclnet.PeerError)(nil); errors.As(err, &report) {
+		// A rank that passes a failure on sends the text of its RankError.
+		number, reason, _ := strings.Cut(strings.TrimPrefix(report.Reason, "rank "), ": ")
+		if culprit, bad := strconv.Atoi(number); bad == nil && culprit >= 0 && culprit < g.size {
+			return g.fail(culprit, errs.ClassOf(err).Errorf("%s", reason))
+		}
+	} else if class := errs.ClassOf(err); class == errs.System || class == errs.Internal {
+		rank = g.rank
+	}
+	return g.fail(rank, err)
+}
+
+// fail ends the group, unless it has ended, and returns its first failure. Aborting
+// the links releases what is posted on them and tells every rank, a neighbour at a time.
+func (g *Group) fail(culprit int, err error) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.life.Err() != nil {
+		return g.Err()
+	}
+	failure := &RankError{Rank: culprit, Err: err}
+	g.end(failure)
+	for _, c := range g.conns {
+		c.Abort(failure)
+	}
+	// Other ranks may well be alive, so operations on them go on.
+	for x := range g.gates {
+		if culprit != g.rank {
+			x.abandon(culprit, failure)
+		}
+	}
+	return failure
+}
+
+// verdictOf says how a rank's part of a collective call went: a class, and then the
+// body or the error's text.
+func verdictOf(body []byte, err error) []byte {
+	if err != nil {
+		body = []byte(err.Error())
+	}
+	return append([]byte{byte(errs.ClassOf(err))}, body...)
+}
+
+// tally strips the verdicts, by rank, down to their bodies, or returns the first failure.
+func tally(verdicts [][]byte) error {
+	for rank, v := range verdicts {
+		switch {
+		case len(v) == 0:
+			return &RankError{Rank: rank, Err: errs.Remote.Errorf("it sent an empty message")}
+		case errs.Class(v[0]) == errs.Usage:
+			return &RankError{Rank: rank, Err: errs.Usage.Errorf("%s", wire.Printable(v[1:]))}
+		case errs.Class(v[0]) != errs.None:
+			return &RankError{Rank: rank, Err: errs.Remote.Errorf("%s", wire.Printable(v[1:]))}
+		}
+		verdicts[rank] = v[1:]
+	}
+	return nil
+}
+
+// agree gathers every rank's body, or makes a failure of any rank an error on all.
+// The group stays usable after that.
+func (g *Group) agree(ctx context.Context, kind callKind, body []byte, mine error) ([][]byte, error) {
+	all, err := g.allgather(ctx, kind, verdictOf(body, mine))
+	if err == nil && mine == nil {
+		err = tally(all)
+	}
+	return all, errs.Join(mine, err)
+}

@@ -1,0 +1,129 @@
+package tcp
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"keel/gin/internal/engine"
+	"keel/internal/control"
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/internal/sock"
+	"keel/internal/task"
+	"keel/internal/wire"
+)
+
+// lastWords bounds how long closing lets a target acknowledge what it has applied.
+const lastWords = 100 * time.Millisecond
+
+// Context implements [engine.Context].
+type Context struct {
+	*engine.Spec
+	domain *Domain
+	handle control.Handle
+	ctx    context.Context
+	cancel context.CancelFunc
+	tasks  task.Group
+
+	// The gate's lock guards these.
+	links []*link // by peer; nil if it is none
+	busy  []*link
+
+	mu      sync.Mutex
+	targets map[*sock.Conn]struct{} // nil once closed
+}
+
+// NewContext implements [engine.Domain].
+func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
+	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), targets: map[*sock.Conn]struct{}{}}
+	c.tasks = task.Group{Ledger: s.Ledger, Panicked: s.Gate.Anchor().Fail}
+	if c.handle, err = s.Node.Serve(control.Service{Stream: c.arrive, Deaf: c.deafen}, s.Device.Interface); err != nil {
+		return nil, err
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c, nil
+}
+
+// deafen ends the context: its origins would otherwise wait for a stream that is never taken.
+func (c *Context) deafen(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.targets != nil {
+		c.Gate.Anchor().Fail(err)
+	}
+}
+
+// Offer implements [engine.Context].
+func (c *Context) Offer(int) wire.Message { return &c.handle }
+
+// Connect implements [engine.Context].
+func (c *Context) Connect(_ context.Context, peer int, offer []byte) error {
+	l := &link{peer: peer}
+	if err := wire.Decode(offer, &l.handle); err != nil || len(l.handle.Addrs) == 0 {
+		return errs.Remote.Errorf("its offer is damaged")
+	}
+	c.links[peer] = l
+	return nil
+}
+
+// Prove implements [engine.Context]. Streams are dialled on first use, so that
+// descriptors grow only with the peers that are really used.
+func (c *Context) Prove(context.Context) error { return nil }
+
+// Route implements [engine.Context].
+func (c *Context) Route(peer int) (nic, peerNIC string) {
+	return c.Device.Name, c.links[peer].handle.Addrs[0].Addr().String()
+}
+
+// Forget implements [engine.Context].
+func (c *Context) Forget(*gate.Window) {}
+
+func (c *Context) arrive(s control.Stream) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// An origin whose answer was lost dials again.
+	if c.targets == nil || len(c.targets) >= 2*c.Ranks {
+		_ = s.Close()
+		return
+	}
+	c.targets[s.Conn] = struct{}{}
+	c.tasks.Go(func() {
+		defer c.depart(s.Conn)
+		if s.Welcome() != nil {
+			return
+		}
+		// The origin learns of any failure from the stream's end, but not of its cause.
+		if err := c.domain.serve(s.Conn); sock.Local(err) {
+			c.Log.Warnf("serving rank %d: %v", s.Label, err)
+		}
+	})
+}
+
+func (c *Context) depart(conn *sock.Conn) {
+	_ = conn.Close()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.targets, conn)
+}
+
+// Close implements [engine.Context].
+func (c *Context) Close() error {
+	c.Node.Withdraw(c.handle.Token)
+	c.cancel()
+	c.mu.Lock()
+	for conn := range c.targets {
+		conn.Expire(lastWords)
+	}
+	c.targets = nil
+	c.mu.Unlock()
+	c.Locked(func() {
+		for _, l := range c.links {
+			if l != nil {
+				l.close()
+			}
+		}
+	})
+	c.tasks.Wait()
+	return nil
+}

@@ -1,0 +1,86 @@
+// Package tcp carries one-sided operations over TCP, on host memory.
+//
+// An origin dials one stream to each target that it uses, and drives it from its
+// caller's thread. At the target a goroutine applies the operations in order and
+// acknowledges them, so the target itself need make no call.
+package tcp
+
+import (
+	"sync"
+	"unsafe"
+
+	"keel/gin/internal/engine"
+	"keel/internal/cmem"
+	"keel/internal/gate"
+	"keel/verbs"
+)
+
+// request precedes a put's data, or asks for a get's. Like reply, it has the byte
+// order of the hosts, which is little-endian.
+type request struct {
+	kind           gate.Kind
+	signals        uint8
+	_              [6]byte
+	key, signalKey uint32
+	at, signalAt   cmem.Addr
+	size, value    uint64
+}
+
+type replyKind uint64
+
+const (
+	// replyDone finishes n operations.
+	replyDone replyKind = iota
+	// replyData is followed by the n bytes of a get, which finish it.
+	replyData
+	// replyRefused says that the next operation lies outside every window, and ends the stream.
+	replyRefused
+)
+
+type reply struct {
+	kind replyKind
+	n    uint64
+}
+
+const (
+	requestSize = int(unsafe.Sizeof(request{}))
+	replySize   = int(unsafe.Sizeof(reply{}))
+)
+
+// Domain implements [engine.Domain]. The zero Domain is ready.
+type Domain struct {
+	// mu is held for reading across each access to a window, none of which waits.
+	mu      sync.RWMutex
+	windows map[uint32]verbs.Memory
+	lastKey uint32
+}
+
+// Expose implements [engine.Domain].
+func (d *Domain) Expose(m verbs.Memory, e engine.Exposure, _ *gate.Window, own *gate.Remote) (func() error, error) {
+	if e == engine.Private {
+		return func() error { return nil }, nil
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.windows == nil {
+		d.windows = map[uint32]verbs.Memory{}
+	}
+	for taken := true; taken || d.lastKey == 0; _, taken = d.windows[d.lastKey] {
+		d.lastKey++
+	}
+	key := d.lastKey
+	d.windows[key], own.RKeys[0] = m, key
+	return func() error {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(d.windows, key)
+		return nil
+	}, nil
+}
+
+// holds reports whether a range lies in the window with this key. It needs d.mu.
+func (d *Domain) holds(key uint32, at cmem.Addr, size uint64) bool {
+	m, ok := d.windows[key]
+	offset := uint64(at - m.Addr)
+	return ok && offset <= m.Size && size <= m.Size-offset
+}

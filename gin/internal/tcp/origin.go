@@ -1,0 +1,255 @@
+package tcp
+
+import (
+	"errors"
+	"io"
+	"slices"
+
+	"keel/gin/internal/engine"
+	"keel/internal/cmem"
+	"keel/internal/control"
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/internal/sock"
+)
+
+const batchSize = 64
+
+// entry is an operation on its way.
+type entry struct {
+	lane *gate.Lane
+	op   *gate.Op
+}
+
+// link is the stream to one target, which all of a context's lanes to it share.
+// The gate's lock guards it.
+type link struct {
+	peer   int
+	handle control.Handle
+	*stream
+	// queue is the operations without a reply, of which the first written are in the stream.
+	queue                   []entry
+	written                 int
+	listed, waiting, closed bool
+}
+
+// stream is the part of a link that exists once it has been dialled.
+type stream struct {
+	conn     *sock.Conn
+	requests [batchSize]request
+	spans    [2 * batchSize]sock.Span
+	out      []sock.Span
+
+	replies [256]byte
+	staged  []byte
+	// into is the rest of a get's data, while getting is set.
+	into    sock.Span
+	getting bool
+	in      [2]sock.Span
+}
+
+func (l *link) close() {
+	if l.closed, l.queue = true, nil; l.stream != nil {
+		_ = l.conn.Close() // the descriptor is gone whatever this says
+	}
+}
+
+// Handle implements [gate.Handler].
+func (c *Context) Handle(e gate.Event) {
+	for lane := c.Gate.Listed(); lane != nil; lane = c.Gate.Listed() {
+		l := c.links[int(lane.Index)%c.Ranks]
+		for ; lane.Waiting != nil; lane.Waiting = lane.Waiting.Next() {
+			l.queue = append(l.queue, entry{lane, lane.Waiting})
+			c.Tallies[l.peer].Ops++
+			c.Tallies[l.peer].Bytes += lane.Waiting.Size
+		}
+		if !l.listed {
+			l.listed, c.busy = true, append(c.busy, l)
+		}
+	}
+	c.busy = slices.DeleteFunc(c.busy, func(l *link) bool {
+		c.drive(l, e == gate.Poll)
+		l.listed = len(l.queue) > 0
+		return !l.listed
+	})
+}
+
+// drive writes what the stream takes, and with read takes in the replies.
+func (c *Context) drive(l *link, read bool) {
+	if len(l.queue) == 0 {
+		return
+	}
+	if l.stream == nil {
+		c.background(l, func() error { return c.dial(l) })
+		return
+	}
+	err := l.conn.Try(func(fd sock.FD) (err error) {
+		// A target that has left may have acknowledged everything that mattered first.
+		if err = l.write(fd); read || err != nil {
+			err = errs.Join(c.read(l, fd), err)
+		}
+		return err
+	})
+	switch {
+	case err != nil && len(l.queue) > 0:
+		c.fail(l, err)
+	case len(l.out) > 0:
+		conn := l.conn
+		c.background(l, conn.WaitWritable)
+	}
+}
+
+// background has a goroutine wait, unless one does, and then drive the link. Like
+// a NIC, it moves data whether or not the origin makes another call.
+func (c *Context) background(l *link, wait func() error) {
+	if l.waiting {
+		return
+	}
+	l.waiting = true
+	c.tasks.Go(func() {
+		err := wait()
+		c.Locked(func() {
+			if l.waiting = false; err != nil {
+				c.fail(l, err)
+			} else {
+				c.drive(l, false)
+			}
+		})
+	})
+}
+
+func (c *Context) dial(l *link) error {
+	conn, err := c.Node.DialStream(c.ctx, l.handle, uint64(c.Rank))
+	if err == nil {
+		c.Locked(func() {
+			if l.stream = (&stream{conn: conn}); l.closed {
+				l.close()
+			}
+		})
+	}
+	return err
+}
+
+func (c *Context) fail(l *link, err error) {
+	if !errors.As(err, new(errs.Class)) && !sock.Local(err) || errors.Is(err, io.EOF) {
+		err = errs.Remote.Errorf("the TCP stream to %s ended (%w); the rank has closed its context or died, see its log", l.handle.Addrs[0], err)
+	}
+	c.Halt(c.Lane(0, l.peer), &engine.RankError{Rank: l.peer, Err: err}, false)
+}
+
+// Halt implements [engine.Context]. The other lanes to that peer go with the stream.
+func (c *Context) Halt(lane *gate.Lane, err error, quiet bool) {
+	if l := c.links[int(lane.Index)%c.Ranks]; lane.Peer != 0 && !l.closed {
+		l.close()
+		for index := range c.Indices {
+			c.Gate.FailLane(c.Lane(index, l.peer), err, quiet)
+		}
+	}
+}
+
+func (l *link) write(fd sock.FD) error {
+	for {
+		if len(l.out) == 0 {
+			l.gather()
+		}
+		if len(l.out) == 0 {
+			return nil
+		}
+		n, err := fd.Send(l.out)
+		if l.out = sock.Advance(l.out, n); len(l.out) > 0 {
+			return err
+		}
+	}
+}
+
+func (l *link) gather() {
+	l.out = l.spans[:0]
+	for i := 0; i < batchSize && l.written < len(l.queue); i, l.written = i+1, l.written+1 {
+		op, r := l.queue[l.written].op, &l.requests[i]
+		*r = request{kind: op.Kind, size: op.Size}
+		l.out = append(l.out, sock.SpanOf(cmem.BytesOf(r)))
+		if op.Size > 0 {
+			remote := op.Remote.Window.On(l.peer)
+			if r.key, r.at = remote.RKeys[0], remote.Addr+cmem.Addr(op.Remote.Offset); op.Kind == gate.Put {
+				l.out = append(l.out, localSpan(op))
+			}
+		}
+		if op.Signals {
+			remote := op.Signal.Window.On(l.peer)
+			r.signals, r.signalKey, r.signalAt, r.value = 1, remote.RKeys[0], remote.Addr+cmem.Addr(op.Signal.Offset), op.Value
+		}
+	}
+}
+
+func localSpan(op *gate.Op) sock.Span {
+	return sock.Span{Addr: op.Local.Window.Addr + cmem.Addr(op.Local.Offset), Size: op.Size}
+}
+
+// read takes in the replies that have arrived.
+func (c *Context) read(l *link, fd sock.FD) error {
+	for len(l.queue) > 0 {
+		kept := copy(l.replies[:], l.staged)
+		l.in = [2]sock.Span{l.into, sock.SpanOf(l.replies[kept:])}
+		n, err := fd.Receive(sock.Advance(l.in[:], 0))
+		direct := min(uint64(n), l.into.Size)
+		l.into, l.staged = l.into.After(direct), l.replies[:kept+n-int(direct)]
+		if n == 0 {
+			return err
+		}
+		if err := c.digest(l); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// digest acts on what is staged.
+func (c *Context) digest(l *link) error {
+	for {
+		if l.getting {
+			if l.into, l.staged = l.into.Fill(l.staged); l.into.Size > 0 {
+				return nil
+			}
+			l.getting = false
+			c.retire(l, 1)
+		}
+		if len(l.staged) < replySize {
+			return nil
+		}
+		var r reply
+		l.staged = l.staged[copy(cmem.BytesOf(&r), l.staged):]
+		switch sent := l.queue[:l.written]; {
+		case r.kind == replyDone && r.n <= uint64(len(sent)) && !slices.ContainsFunc(sent[:r.n], entry.fetches) && !l.writing(r.n):
+			c.retire(l, int(r.n))
+		case r.kind == replyData && len(sent) > 0 && sent[0].fetches() && r.n == sent[0].op.Size:
+			l.into, l.getting = localSpan(sent[0].op), true
+		case r.kind == replyRefused:
+			return errs.Remote.Errorf("it refused an operation on memory that it has deregistered")
+		default:
+			return errs.Remote.Errorf("it sent reply %d with count %d, which answers nothing", r.kind, r.n)
+		}
+	}
+}
+
+func (e entry) fetches() bool { return e.op.Kind == gate.Get && e.op.Size > 0 }
+
+// writing reports whether the first n operations include all of a batch that is still
+// being written, which no honest target can have applied.
+func (l *link) writing(n uint64) bool { return len(l.out) > 0 && n == uint64(l.written) }
+
+func (c *Context) retire(l *link, n int) {
+	for done := l.queue[:n]; len(done) > 0; {
+		run := 1
+		for run < len(done) && done[run].lane == done[0].lane {
+			run++
+		}
+		c.Gate.Retire(done[0].lane, run)
+		done = done[run:]
+	}
+	// Moving the rest down keeps a steady flow from allocating.
+	if l.written -= n; len(l.queue) <= 16*batchSize {
+		l.queue = slices.Delete(l.queue, 0, n)
+	} else {
+		l.queue = l.queue[n:]
+	}
+}

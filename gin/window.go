@@ -1,0 +1,185 @@
+package gin
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"sync/atomic"
+
+	"keel/gin/internal/engine"
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/internal/undo"
+	"keel/internal/wire"
+	"keel/verbs"
+)
+
+// Window is memory that operations can name. Each rank has its own part of it,
+// and the parts may differ in size.
+type Window struct {
+	group    *Group
+	memory   verbs.Memory
+	exposure engine.Exposure
+	bytes    []byte
+	pin      runtime.Pinner
+	c        *gate.Window
+	closed   atomic.Bool
+	undo     undo.Stack
+}
+
+// WindowOptions adjust a window. The zero WindowOptions are valid.
+type WindowOptions struct {
+	// Strict forbids relaxed PCI ordering. Memory that holds signals needs it.
+	Strict bool
+}
+
+func (o WindowOptions) exposure() engine.Exposure {
+	if o.Strict {
+		return engine.Strict
+	}
+	return engine.Shared
+}
+
+// NewWindow makes b this rank's part of a new window, which may hold both data and
+// signals. It is collective. The window keeps b alive and in place until it is closed,
+// and b is ordinary memory again afterwards.
+func (g *Group) NewWindow(ctx context.Context, b []byte) (*Window, error) {
+	w, err := g.hold(b, engine.Strict)
+	return g.share(ctx, w, err)
+}
+
+// Local returns a window that only this rank knows, for the local side of operations.
+func (g *Group) Local(b []byte) (*Window, error) { return g.hold(b, engine.Private) }
+
+// Register is NewWindow for memory that Go does not manage, such as a GPU's. The
+// caller keeps it mapped until the window is closed.
+//
+// If a dma-buf cannot be registered, this rank alone fails, before the collective
+// part: it may then try again in another way.
+func (g *Group) Register(ctx context.Context, m verbs.Memory, o WindowOptions) (*Window, error) {
+	w := &Window{group: g, memory: m, exposure: o.exposure()}
+	err := w.open()
+	if err != nil && m.DMABuf != nil {
+		return nil, err
+	}
+	return g.share(ctx, w, err)
+}
+
+// hold pins b and registers it here.
+func (g *Group) hold(b []byte, e engine.Exposure) (*Window, error) {
+	w := &Window{group: g, bytes: b, exposure: e}
+	if len(b) > 0 {
+		w.pin.Pin(&b[0])
+		w.undo.Do(w.pin.Unpin)
+		w.memory = verbs.Memory{Addr: cmem.AddrOfBytes(b), Size: uint64(len(b))}
+	}
+	if err := w.open(); err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+// open registers the window's memory here. No other rank has a part yet.
+func (w *Window) open() (err error) {
+	g, m := w.group, w.memory
+	defer w.undo.OnError(&err)
+	if err := g.device.Admit(m); err != nil {
+		return err
+	}
+	if w.c, err = cmem.New[gate.Window](g.in.Ledger); err != nil {
+		return err
+	}
+	w.undo.Do(func() { cmem.Free(g.in.Ledger, w.c) })
+	remotes, err := cmem.Make[gate.Remote](g.in.Ledger, g.size)
+	if err != nil {
+		return err
+	}
+	w.undo.Do(func() { cmem.Free(g.in.Ledger, &remotes[0]) })
+	if *w.c = (gate.Window{Addr: m.Addr, Size: m.Size, Team: g.team, Remotes: &remotes[0]}); m.GPU {
+		w.c.GPU = 1
+	}
+	if w.exposure != engine.Private {
+		remotes[g.rank] = gate.Remote{Addr: m.Addr, Size: m.Size}
+	}
+	g.mu.Lock()
+	closed := g.closed
+	g.mu.Unlock()
+	if closed {
+		return errClosed
+	}
+	if m.Size > 0 {
+		release, err := g.domain.Expose(m, w.exposure, w.c, &remotes[g.rank])
+		if err != nil {
+			return err
+		}
+		w.undo.Push(release)
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.windows[w] = struct{}{}
+	return nil
+}
+
+// part is a [gate.Remote] on the wire.
+type part gate.Remote
+
+func (p *part) Code(c *wire.Coder) {
+	wire.Int(c, &p.Addr)
+	wire.Int(c, &p.Size)
+	for i := range p.RKeys {
+		wire.Int(c, &p.RKeys[i])
+	}
+}
+
+// share exchanges the parts of a window, which opened here with the result mine.
+func (g *Group) share(ctx context.Context, w *Window, mine error) (*Window, error) {
+	var own []byte
+	if mine == nil {
+		own = wire.Encode((*part)(w.c.On(g.rank)))
+	}
+	parts, err := g.agree(ctx, callRegister, own, mine)
+	if mine != nil {
+		return nil, err
+	}
+	for rank := 0; rank < len(parts) && err == nil; rank++ {
+		if err = wire.Decode(parts[rank], (*part)(w.c.On(rank))); err != nil {
+			err = &RankError{Rank: rank, Err: errs.Remote.Errorf("its part of the window is damaged: %w", err)}
+		}
+	}
+	if err != nil {
+		return nil, errs.Join(fmt.Errorf("registering %s: %w", w.memory, err), w.Close())
+	}
+	return w, nil
+}
+
+// Bytes returns this rank's part, or nil for a window from [Group.Register].
+func (w *Window) Bytes() []byte { return w.bytes }
+
+// Size returns the size of a rank's part, or 0 if it has none or the window is closed.
+func (w *Window) Size(rank int) int {
+	if w.closed.Load() || rank < 0 || rank >= w.group.size {
+		return 0
+	}
+	return int(w.c.On(rank).Size)
+}
+
+// Gate is for Keel's own packages. It may change in any release.
+func (w *Window) Gate() *gate.Window { return w.c }
+
+// Close ends this rank's part, and waits for no peer. Nothing touches the memory
+// afterwards: operations that still use it fail, and with them all later ones
+// between the same two ranks on that context.
+func (w *Window) Close() error {
+	if w.closed.Swap(true) {
+		return nil
+	}
+	g := w.group
+	g.mu.Lock()
+	delete(g.windows, w)
+	for x := range g.gates {
+		x.forget(w.c)
+	}
+	g.mu.Unlock()
+	return w.undo.Run()
+}

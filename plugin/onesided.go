@@ -1,0 +1,146 @@
+package plugin
+
+/*
+#include <dlfcn.h>
+#include "tables.h"
+
+static inline bool keel_cuda_loaded(void) {
+	void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+	if (driver) dlclose(driver);
+	return driver != NULL;
+}
+*/
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"keel/gin"
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/settings"
+	"keel/ncclnet"
+)
+
+//export keelInitOneSided
+func keelInitOneSided(ctx *C.keel_ref) C.int {
+	return run(func() error {
+		r, err := host.begin(settings.Unset)
+		if err != nil {
+			return err
+		}
+		net, err := host.network()
+		if err == nil {
+			err = suitable(net)
+		}
+		if err != nil {
+			return errs.Join(fmt.Errorf("GIN and RMA are left to NCCL: %w", err), host.end(r))
+		}
+		*ctx = C.keel_ref(r)
+		return nil
+	})
+}
+
+// suitable says why the network cannot serve NCCL's one-sided users. They register
+// GPU memory whatever a table advertises, and then cannot turn to another backend.
+func suitable(net *ncclnet.Net) error {
+	cuda := bool(C.keel_cuda_loaded())
+	for _, d := range net.Internals().Devices() {
+		switch {
+		case cuda && len(d.NICs) == 0:
+			return errors.New("a CUDA driver is loaded, and TCP cannot reach GPU memory")
+		case cuda && !d.PeerMemory && !d.DMABuf:
+			return fmt.Errorf("a CUDA driver is loaded, and %s cannot register GPU memory; load nvidia_peermem, or use a driver with dma-buf", d.Name)
+		case len(d.NICs) == 1 && !d.NICs[0].Device.Atomics:
+			return fmt.Errorf("%s has no RDMA atomics, which signals need", d.Name)
+		}
+	}
+	return nil
+}
+
+// team is a collComm. Closing it closes its windows and contexts, whose handles then go too.
+type team struct {
+	*gin.Group
+	members *session
+}
+
+func (t team) Close() error { return errs.Join(host.sweep(t.members), t.Group.Close()) }
+
+//export keelJoin
+func keelJoin(buffers *unsafe.Pointer, ranks, rank, indices C.int, listenComm C.keel_ref, collComm *C.keel_ref) C.int {
+	return run(func() error {
+		net, err := host.network()
+		if err != nil {
+			return err
+		}
+		l, owner, err := find[*ncclnet.Listener](ref(listenComm), "a listener")
+		if err != nil {
+			return err
+		}
+		if buffers == nil {
+			return errNoHandle
+		}
+		var handles []ncclnet.Handle
+		for _, buffer := range unsafe.Slice(buffers, max(ranks, 0)) {
+			if buffer == nil {
+				return errNoHandle
+			}
+			handles = append(handles, (*handle)(buffer).Handle)
+		}
+		g, err := gin.Connect(context.Background(), net, l, handles, int(rank))
+		if err != nil {
+			return err
+		}
+		var at ref
+		if indices > 0 {
+			x, err := g.NewGate(context.Background(), int(indices), 1, settings.Unset)
+			if err != nil {
+				return errs.Join(err, g.Close())
+			}
+			at = ref(cmem.AddrOf(x.Gate.RMA))
+		}
+		*collComm = C.keel_ref(host.keep(at, team{g, new(session)}, owner))
+		return nil
+	})
+}
+
+//export keelCreateContext
+func keelCreateContext(collComm C.keel_ref, indices, stride, trafficClass C.int, out *C.keel_ref) C.int {
+	return run(func() error {
+		t, _, err := find[team](ref(collComm), "a collComm")
+		if err != nil {
+			return err
+		}
+		// A stride that was left at zero means all ranks.
+		if stride == 0 {
+			stride = 1
+		}
+		x, err := t.NewGate(context.Background(), int(indices), int(stride), int(trafficClass))
+		if err == nil {
+			*out = C.keel_ref(host.keep(ref(cmem.AddrOf(x.Gate.RMA)), x, t.members))
+		}
+		return err
+	})
+}
+
+//export keelRegisterWindow
+func keelRegisterWindow(collComm C.keel_ref, m C.struct_keel_memory, mhandle *C.keel_ref) C.int {
+	return run(func() error {
+		t, _, err := find[team](ref(collComm), "a collComm")
+		if err != nil {
+			return err
+		}
+		memory, err := memoryOf(m)
+		if err != nil {
+			return err
+		}
+		w, err := t.Register(context.Background(), memory, gin.WindowOptions{Strict: m.flags&C.NCCL_NET_MR_FLAG_FORCE_SO != 0})
+		if err == nil {
+			*mhandle = C.keel_ref(host.keep(ref(cmem.AddrOf(w.Gate())), w, t.members))
+		}
+		return err
+	})
+}
