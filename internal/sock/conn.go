@@ -100,7 +100,20 @@ func (c *Conn) WaitWritable() error {
 }
 
 // Try calls f once, unless c is closed.
-func (c *Conn) Try(f func(FD) error) error { return c.control(func(int) error { return f(c.fd) }) }
+func (c *Conn) Try(f func(FD) error) error { return c.OnDemand(f)() }
+
+// OnDemand returns a function that does what Try does. It allocates nothing, and
+// serves one caller at a time.
+func (c *Conn) OnDemand(f func(FD) error) func() error {
+	var err error
+	call := func(uintptr) { err = f(c.fd) }
+	return func() error {
+		if closed := c.raw.Control(call); closed != nil {
+			return closed
+		}
+		return err
+	}
+}
 
 // Readable reports whether a read would return at once.
 func (c *Conn) Readable() (yes bool) {

@@ -35,7 +35,11 @@ type link struct {
 
 // stream is the part of a link that exists once it has been dialled.
 type stream struct {
-	conn     *sock.Conn
+	conn *sock.Conn
+	// exchange writes, and reads if reading is set. It is made once, so that it allocates nothing.
+	exchange func() error
+	reading  bool
+
 	requests [batchSize]request
 	spans    [2 * batchSize]sock.Span
 	out      []sock.Span
@@ -83,20 +87,24 @@ func (c *Context) drive(l *link, read bool) {
 		c.background(l, func() error { return c.dial(l) })
 		return
 	}
-	err := l.conn.Try(func(fd sock.FD) (err error) {
-		// A target that has left may have acknowledged everything that mattered first.
-		if err = l.write(fd); read || err != nil {
-			err = errs.Join(c.read(l, fd), err)
-		}
-		return err
-	})
-	switch {
+	l.reading = read
+	switch err := l.exchange(); {
 	case err != nil && len(l.queue) > 0:
 		c.fail(l, err)
 	case len(l.out) > 0:
 		conn := l.conn
 		c.background(l, conn.WaitWritable)
 	}
+}
+
+func (c *Context) newStream(l *link, conn *sock.Conn) *stream {
+	return &stream{conn: conn, exchange: conn.OnDemand(func(fd sock.FD) (err error) {
+		// A target that has left may have acknowledged everything that mattered first.
+		if err = l.write(fd); l.reading || err != nil {
+			err = errs.Join(c.read(l, fd), err)
+		}
+		return err
+	})}
 }
 
 // background has a goroutine wait, unless one does, and then drive the link. Like
@@ -122,7 +130,7 @@ func (c *Context) dial(l *link) error {
 	conn, err := c.Node.DialStream(c.ctx, l.handle, uint64(c.Rank))
 	if err == nil {
 		c.Locked(func() {
-			if l.stream = (&stream{conn: conn}); l.closed {
+			if l.stream = c.newStream(l, conn); l.closed {
 				l.close()
 			}
 		})
