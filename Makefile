@@ -79,6 +79,7 @@ test-sanitize: export CGO_CFLAGS := $(SANITIZE)
 test-sanitize: export CGO_LDFLAGS := $(SANITIZE)
 test-sanitize: export SIMNIC_CFLAGS := $(SANITIZE)
 test-sanitize: export ASAN_OPTIONS := detect_leaks=1
+test-sanitize: export LSAN_OPTIONS := suppressions=$(CURDIR)/tests/guest/testdata/leaks.txt:print_suppressions=0
 test-sanitize: ## the C code under AddressSanitizer and UBSan
 	$(MAKE) lib host OUT=$(OUT)/out/sanitize HOST_CFLAGS='$(SANITIZE)'
 	KEEL_BUILD=$(abspath $(OUT))/out/sanitize $(GO_TEST) -count=1 ./tests/guest

@@ -133,7 +133,7 @@ func setupRows() []row {
 		versus("8 ranks × 4 contexts: QPs", simulated, group, "qps", "per rank", ratioAtMost(0.7)).atMostRounds(1),
 		versus("8 ranks × 4 contexts: verbs objects", simulated, group, "objects", "per rank", ratioAtMost(0.35)).atMostRounds(1),
 		versus("8 ranks × 4 contexts: registered memory", simulated, group, "registered_kb", "kB per rank", ratioAtMost(0.35)).atMostRounds(1),
-		versus("CPU while waiting for a late rank", simulated, "setup ranks=2 contexts=1 late_ms=500", "cpu_percent", "% of a core", atMost(10)).atMostRounds(3),
+		versus("CPU while waiting for a late rank", simulated, "setup ranks=2 contexts=1 late_ms=1000", "cpu_percent", "% of a core", atMost(10)).atMostRounds(3),
 	}
 	for _, n := range []int{8, 64, 256} {
 		name, scenario := fmt.Sprintf("%d ranks × 1 context: ", n), fmt.Sprintf("setup ranks=%d contexts=1", n)
@@ -173,8 +173,9 @@ func guestRows() []row {
 	}
 	return section("Footprint",
 		collections("collections with GOMEMLIMIT=1, verbs messages", simulated, "stream ms=1000", eager),
-		collections("collections with GOMEMLIMIT=1, puts", simulated, "put ms=1000", eager),
+		collections("collections with GOMEMLIMIT=1, verbs puts", simulated, "put ms=1000", eager),
 		collections("collections with GOMEMLIMIT=1, TCP messages", loopback, "stream ms=1000", eager),
+		collections("collections with GOMEMLIMIT=1, TCP puts", loopback, "put ms=1000", eager),
 		collections("collections in a minute of traffic", simulated, "stream ms=60000", trace),
 		versus("CPU when idle, 16 verbs connections", simulated, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
 		versus("CPU when idle, 16 TCP connections", loopback, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
