@@ -67,7 +67,8 @@ var errClosed = errs.Usage.Errorf("the group has been closed")
 // closes it afterwards, and net after the group.
 func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles []ncclnet.Handle, rank int) (_ *Group, err error) {
 	if rank < 0 || rank >= len(handles) {
-		return nil, errs.Argument.Errorf("rank %d; the group has %d ranks", rank, len(handles))
+		err := errs.Argument.Errorf("connect was given rank %d in a group of %d", rank, len(handles))
+		return nil, errs.Join(err, l.Refuse(err))
 	}
 	in := net.Internals()
 	g := &Group{rank: rank, size: len(handles), in: in, team: rand.Uint64(), gates: map[*Gate]struct{}{}, windows: map[*Window]struct{}{}}

@@ -66,6 +66,13 @@ func (g *Group) Register(ctx context.Context, m verbs.Memory, o WindowOptions) (
 	return g.share(ctx, w, err)
 }
 
+// Decline takes this rank's part in a [Group.Register] whose arguments it already knows
+// to be wrong, so that the other ranks get the error and do not wait. It returns cause first.
+func (g *Group) Decline(ctx context.Context, cause error) error {
+	_, err := g.share(ctx, nil, cause)
+	return err
+}
+
 // hold pins b and registers it here.
 func (g *Group) hold(b []byte, e engine.Exposure) (*Window, error) {
 	w := &Window{group: g, bytes: b, exposure: e}

@@ -134,6 +134,9 @@ func keelRegisterWindow(collComm C.keel_ref, m C.struct_keel_memory, mhandle *C.
 			return err
 		}
 		memory, err := memoryOf(m)
+		if err != nil && !m.dmabuf {
+			return t.Decline(context.Background(), err)
+		}
 		if err != nil {
 			return err
 		}

@@ -19,8 +19,8 @@ func TestBadOperation(t *testing.T) {
 		tm := s.team(2, 2, size)
 		s.Must(tm.source[0].Fill(1))
 		type change struct {
-			spoil  func(*harness.Op)
-			number any // that the message must give
+			spoil func(*harness.Op)
+			clue  any // what the message must give
 		}
 		changes := []change{
 			{func(op *harness.Op) { op.Local = op.Local.Slice(901, 100) }, 901},
@@ -28,7 +28,7 @@ func TestBadOperation(t *testing.T) {
 			{func(op *harness.Op) { op.Local.Size = size + 1 }, size + 1},
 			{func(op *harness.Op) { op.Remote = op.Remote.Slice(-8, 100) }, uint64(math.MaxUint64 - 7)},
 			{func(op *harness.Op) { op.Local = op.Local.Slice(16, -8) }, uint64(math.MaxUint64 - 7)},
-			{func(op *harness.Op) { op.Remote = harness.Span{} }, 100},
+			{func(op *harness.Op) { op.Remote = harness.Span{} }, "remote window"},
 			{func(op *harness.Op) { op.Rank = 2 }, 2},
 			{func(op *harness.Op) { op.Rank = 1 << 30 }, 1 << 30},
 		}
@@ -41,7 +41,7 @@ func TestBadOperation(t *testing.T) {
 				spoiled := op
 				c.spoil(&spoiled)
 				s.fails(errorOf(post(spoiled)), harness.InvalidArgument)
-				s.warnedOnce(fmt.Sprintf(`%v\b`, c.number))
+				s.warnedOnce(fmt.Sprintf(`%v\b`, c.clue))
 			}
 		}
 		x, op := tm.contexts[0], tm.put(0, 1, 0, 100)
@@ -126,8 +126,16 @@ func (s suite) blamed(culprit int, errs []error) {
 			s.fails(err, harness.RemoteError)
 		}
 	}
-	lines := s.Warnings()
-	s.assert(len(matching(lines, fmt.Sprintf(`rank %d\b`, culprit))) >= len(errs)-1, "want %d warnings that name rank %d, got %q", len(errs)-1, culprit, lines)
+	survivors := map[*harness.Process]int{}
+	for rank := range errs {
+		if rank != culprit {
+			survivors[s.Process(rank)]++
+		}
+	}
+	for p, want := range survivors {
+		lines := p.Warnings()
+		s.assert(len(matching(lines, fmt.Sprintf(`rank %d\b`, culprit))) >= want, "want %d warnings that name rank %d, got %q", want, culprit, lines)
+	}
 }
 
 // With five ranks, some exchange nothing with the culprit and must hear of it from others.
@@ -183,7 +191,7 @@ func TestRankNeverArrives(t *testing.T) {
 			rig := func(r harness.Rig) harness.Rig {
 				return r.With(fmt.Sprint("NCCL_KEEL_SETUP_TIMEOUT=", deadline(r).Seconds()))
 			}
-			on{newest: true, rig: rig}.oneSided(t, func(s suite) {
+			on{newest: true, plain: true, rig: rig}.oneSided(t, func(s suite) {
 				c, limit := prepare(s, ranks), deadline(s.Rig)
 				start, used := time.Now(), processorTime(s)
 				errs := s.Each(ranks, func(rank int) error {

@@ -30,6 +30,8 @@ type on struct {
 	since, until int
 	// newest leaves out older versions, for tests of what no adapter touches.
 	newest bool
+	// plain leaves out IPv6 and reordering, for slow tests of what they do not touch.
+	plain bool
 	// verbs and simulated leave out the other wires.
 	verbs, simulated bool
 	// apart needs a process for each rank.
@@ -55,6 +57,9 @@ func (o on) oneSided(t *testing.T, test func(s suite)) { o.run(t, harness.Rig.On
 func (o on) run(t *testing.T, tablesOf func(harness.Rig) []harness.Table, test func(s suite)) {
 	for _, rig := range harness.Rigs() {
 		if rig.Builtin != nil && !o.contract || o.verbs && !rig.Verbs || o.simulated && rig.NIC == nil || o.apart && rig.NIC != nil {
+			continue
+		}
+		if o.plain && (rig.Name == harness.TCP6.Name || rig.Name == harness.Reordering.Name) {
 			continue
 		}
 		tables := slices.DeleteFunc(tablesOf(rig), func(table harness.Table) bool {
