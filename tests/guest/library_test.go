@@ -41,6 +41,9 @@ func TestExportsAreExactlyTheTables(t *testing.T) {
 
 func TestNeedsOnlyTheCLibrary(t *testing.T) {
 	allowed := []string{"libc", "libdl", "libpthread", "libresolv", "libgcc_s", "ld-linux-x86-64", "ld-linux-aarch64"}
+	if sanitized {
+		allowed = append(allowed, "libasan", "libubsan")
+	}
 	for _, library := range must(openELF(t).ImportedLibraries())(t) {
 		if name, _, _ := strings.Cut(library, "."); !slices.Contains(allowed, name) {
 			t.Errorf("the plugin cannot load without %s", library)

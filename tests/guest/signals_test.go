@@ -31,7 +31,8 @@ func TestHostRecoversFromItsOwnFaults(t *testing.T) {
 }
 
 func TestCrashInCShowsCFrames(t *testing.T) {
-	r, err := try(t, "crash", host.OverTCP)
+	// A handler of the host's, such as a sanitizer's, would get the fault in Go's place.
+	r, err := try(t, "crash", host.OverTCP, "ASAN_OPTIONS=handle_segv=0")
 	frames := regexp.MustCompile(`(?s)SIGSEGV.*\ncrashing_logger\n\t\S*guest_signals.c:\d+ .*\nkeel/`)
 	if err == nil || !frames.MatchString(r.Stderr) {
 		t.Errorf("the report lacks the C frame above Go's (%v):\n%s", err, r.Stderr)

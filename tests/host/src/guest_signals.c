@@ -90,6 +90,12 @@ void guest_sigwait(void) {
   plugin_close(&plugin);
 }
 
+static volatile char *guard_page(void) {
+  void *page = map_pages(1);
+  REQUIRE(!mprotect(page, 1, PROT_NONE), "cannot protect a page");
+  return page;
+}
+
 static sigjmp_buf recovery;
 
 static void recover_from_fault(int number) { siglongjmp(recovery, number); }
@@ -99,8 +105,7 @@ static void install_recovery(void) { install(SIGSEGV, recover_from_fault); }
 void guest_faults(void) {
   struct plugin plugin;
   open_around(&plugin, install_recovery);
-  volatile char *guard = map_pages(1);
-  mprotect((void *)guard, 1, PROT_NONE);
+  volatile char *guard = guard_page();
   for (volatile int i = 0; i < 10; i++) {
     exchange_once(&plugin);
     if (sigsetjmp(recovery, true) == 0) {
@@ -111,12 +116,12 @@ void guest_faults(void) {
   plugin_close(&plugin);
 }
 
-static volatile int *volatile nowhere;
+static volatile char *forbidden;
 
 static void crashing_logger(ncclDebugLogLevel level, unsigned long subsystems, const char *file, int line,
                             const char *format, ...) {
   (void)level, (void)subsystems, (void)file, (void)format;
-  *nowhere = line;
+  *forbidden = (char)line;
 }
 
 // The logger is C that Go calls, as libibverbs is.
@@ -131,6 +136,7 @@ static void crash(const struct rank *rank) {
 // After its report Go sends SIGQUIT, and waits 10 s if no other thread of the host takes it.
 void guest_crash(void) {
   setrlimit(RLIMIT_CORE, &(struct rlimit){0});
+  forbidden = guard_page();
   run_threads(1, crash, NULL);
 }
 
