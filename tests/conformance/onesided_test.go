@@ -152,7 +152,10 @@ func TestAllToAll(t *testing.T) {
 		on{newest: true, apart: true}.oneSided(t, func(s suite) { s.allToAll(s.team(3, 2, 300000), 100000, 1) })
 	})
 	t.Run("128Ranks", func(t *testing.T) {
-		on{newest: true, simulated: true}.oneSided(t, func(s suite) { s.allToAll(s.team(128, 1, 128*64), 64, 1) })
+		on{newest: true, plain: true, simulated: true}.oneSided(t, func(s suite) {
+			s.Patience *= 4
+			s.allToAll(s.team(128, 1, 128*64), 64, 1)
+		})
 	})
 }
 

@@ -16,12 +16,15 @@ import (
 	"keel/internal/control"
 	"keel/internal/errs"
 	"keel/internal/sock"
+	"keel/internal/task"
 	"keel/ncclnet/internal/comm"
 )
 
 const (
 	mainLabel, extraLabel = 0, 1
 	maxStreams            = 64
+	// noticeGrace leaves most of the second in which a failure is to be reported.
+	noticeGrace = 250 * time.Millisecond
 )
 
 // header precedes a chunk, in the byte order of the hosts, which is little-endian.
@@ -37,6 +40,7 @@ type end struct {
 	main   *sock.FD
 	extras map[*sock.Conn]struct{}
 	halted bool
+	broken bool // a stream has ended, and the reason is awaited
 }
 
 func newEnd(c *comm.Comm) end { return end{Comm: c, extras: map[*sock.Conn]struct{}{}} }
@@ -98,7 +102,7 @@ func (e *end) dismiss(c *sock.Conn, err error) {
 	})
 }
 
-// broke fails the connection for an error of one of its streams.
+// broke fails the connection for an error of one of its streams. It needs the gate's lock.
 func (e *end) broke(err error) {
 	switch ending := e.Channel.Ended(); {
 	case errors.As(err, new(errs.Class)):
@@ -107,11 +111,42 @@ func (e *end) broke(err error) {
 	case ending != nil:
 		err = ending.Err
 	case errors.Is(err, io.EOF):
-		err = errs.Remote.Errorf("the peer closed its TCP stream; it has exited or aborted, see its log")
+		e.awaitReason(errs.Remote.Errorf("the peer closed its TCP stream; it has exited or aborted, see its log"))
+		return
 	default:
-		err = errs.Remote.Errorf("its TCP stream to %s failed: %w; see the peer's log, and check the network", e.Route.Load().PeerNIC, err)
+		e.awaitReason(errs.Remote.Errorf("its TCP stream to %s failed: %w; see the peer's log, and check the network", e.Route.Load().PeerNIC, err))
+		return
 	}
 	e.Fail(err)
+}
+
+// awaitReason fails the connection with the peer's notice, or with err if none comes.
+// A stream's end can overtake the notice, which may blame a third rank.
+func (e *end) awaitReason(err error) {
+	if e.broken {
+		return
+	}
+	e.broken = true
+	e.Tasks.Go(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), noticeGrace)
+		defer cancel()
+		_ = task.Poll(ctx, func() (bool, error) { // running out of time leaves err as it is
+			select {
+			case <-e.Over:
+				return true, nil
+			default:
+				return e.Channel.Ended() != nil, nil
+			}
+		})
+		e.Locked(func() {
+			if ending := e.Channel.Ended(); ending != nil {
+				err = ending.Err
+			}
+			if !e.halted {
+				e.Fail(err)
+			}
+		})
+	})
 }
 
 // next returns the peer's next message or the ending. If there is neither it sleeps
