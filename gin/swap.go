@@ -27,10 +27,11 @@ const (
 	callAllgather
 	callRegister
 	callContext
+	callFence
 )
 
 func (k callKind) String() string {
-	if names := [...]string{"a barrier", "an allgather", "a registration", "the creation of a context"}; int(k) < len(names) {
+	if names := [...]string{"a barrier", "an allgather", "a registration", "the creation of a context", "a fence"}; int(k) < len(names) {
 		return names[k]
 	}
 	return fmt.Sprintf("a call of kind %d", uint8(k))

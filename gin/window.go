@@ -21,11 +21,13 @@ type Window struct {
 	group    *Group
 	memory   verbs.Memory
 	exposure engine.Exposure
-	bytes    []byte
-	pin      runtime.Pinner
-	c        *gate.Window
-	closed   atomic.Bool
-	undo     undo.Stack
+	// lends says that an alltoall may use it for a buffer that lies inside.
+	lends  bool
+	bytes  []byte
+	pin    runtime.Pinner
+	c      *gate.Window
+	closed atomic.Bool
+	undo   undo.Stack
 }
 
 // WindowOptions adjust a window. The zero WindowOptions are valid.
@@ -45,12 +47,12 @@ func (o WindowOptions) exposure() engine.Exposure {
 // signals. It is collective. The window keeps b alive and in place until it is closed,
 // and b is ordinary memory again afterwards.
 func (g *Group) NewWindow(ctx context.Context, b []byte) (*Window, error) {
-	w, err := g.hold(b, engine.Strict)
+	w, err := g.hold(b, engine.Strict, true)
 	return g.share(ctx, w, err)
 }
 
 // Local returns a window that only this rank knows, for the local side of operations.
-func (g *Group) Local(b []byte) (*Window, error) { return g.hold(b, engine.Private) }
+func (g *Group) Local(b []byte) (*Window, error) { return g.hold(b, engine.Private, true) }
 
 // Register is NewWindow for memory that Go does not manage, such as a GPU's. The
 // caller keeps it mapped until the window is closed.
@@ -58,7 +60,7 @@ func (g *Group) Local(b []byte) (*Window, error) { return g.hold(b, engine.Priva
 // If a dma-buf cannot be registered, this rank alone fails, before the collective
 // part: it may then try again in another way.
 func (g *Group) Register(ctx context.Context, m verbs.Memory, o WindowOptions) (*Window, error) {
-	w := &Window{group: g, memory: m, exposure: o.exposure()}
+	w := &Window{group: g, memory: m, exposure: o.exposure(), lends: !m.GPU}
 	err := w.open()
 	if err != nil && m.DMABuf != nil {
 		return nil, err
@@ -74,8 +76,8 @@ func (g *Group) Decline(ctx context.Context, cause error) error {
 }
 
 // hold pins b and registers it here.
-func (g *Group) hold(b []byte, e engine.Exposure) (*Window, error) {
-	w := &Window{group: g, bytes: b, exposure: e}
+func (g *Group) hold(b []byte, e engine.Exposure, lends bool) (*Window, error) {
+	w := &Window{group: g, bytes: b, exposure: e, lends: lends}
 	if len(b) > 0 {
 		w.pin.Pin(&b[0])
 		w.undo.Do(w.pin.Unpin)
@@ -125,6 +127,19 @@ func (w *Window) open() (err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.windows[w] = struct{}{}
+	return nil
+}
+
+// windowAround returns a window that holds b and is exposed enough, or nil.
+func (g *Group) windowAround(b []byte, e engine.Exposure) *Window {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for w := range g.windows {
+		offset := uint64(cmem.AddrOfBytes(b) - w.memory.Addr)
+		if w.lends && (e == engine.Private || w.exposure != engine.Private) && offset <= w.memory.Size && uint64(len(b)) <= w.memory.Size-offset {
+			return w
+		}
+	}
 	return nil
 }
 

@@ -47,6 +47,8 @@ type lane struct {
 	far       farEnd
 	maxPiece  uint64
 	submitted uint64 // bytes of the first waiting operation
+	// status is that of the completion that failed it, if one did.
+	status verbs.Status
 }
 
 // farEnd is a lane as its other end needs to know it.
@@ -259,16 +261,16 @@ func (c *Context) Prove(ctx context.Context) error {
 		}
 		for ; len(proofs) > 0; proofs = proofs[1:] {
 			p := proofs[0]
-			if p.op.Pending.Load() != 0 && !late {
+			if p.op.Pending.Load() != 0 {
+				if late {
+					return false, c.unproven(p.lane, "got no answer")
+				}
 				return false, nil
 			}
-			var err error = errNoAnswer
-			if p.op.Pending.Load() == 0 {
-				err = c.Gate.Reap(p.op)
-			}
-			if errs.ClassOf(err) == errs.Remote {
-				return false, errs.Remote.Errorf("a trial transfer failed on %s, which has never worked; check that the two ports are on one network, the GID index, and firewalls for UDP port 4791", c.describe(p.lane))
-			} else if err != nil {
+			if err := c.Gate.Reap(p.op); err != nil {
+				if status := c.lanes[p.lane.Index].status; status.BlamesPath() {
+					err = c.unproven(p.lane, "failed with "+status.String())
+				}
 				return false, err
 			}
 		}
@@ -276,7 +278,9 @@ func (c *Context) Prove(ctx context.Context) error {
 	})
 }
 
-var errNoAnswer = errs.Remote.Errorf("no answer")
+func (c *Context) unproven(l *gate.Lane, outcome string) error {
+	return errs.Remote.Errorf("a trial transfer %s on %s, which has never worked; check that the two ports are on one network, the GID index, and firewalls for UDP port 4791", outcome, c.describe(l))
+}
 
 func (c *Context) describe(l *gate.Lane) string {
 	ln := &c.lanes[l.Index]

@@ -24,6 +24,7 @@ func (c *Context) exception(e gate.Event) {
 				gpu = op.Size > 0 && op.Local.Window.GPU != 0
 				what = fmt.Sprintf("a %s of %d bytes, or an operation behind it,", kindNames[op.Kind], op.Size)
 			}
+			c.lanes[l.Index].status = g.Completion.Status
 			c.blame(l, c.Fabric.Failure(g.Completion, what, c.describe(l), gpu))
 		}
 	case gate.BadPost:

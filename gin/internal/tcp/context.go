@@ -95,7 +95,7 @@ func (c *Context) arrive(s control.Stream) {
 		}
 		// The origin learns of any failure from the stream's end, but not of its cause.
 		if err := c.domain.serve(s.Conn); sock.Local(err) {
-			c.Log.Warnf("serving rank %d: %v", s.Label, err)
+			c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Gate.Anchor().Name(), s.Label, s.Remote.Addr(), err)
 		}
 	})
 }

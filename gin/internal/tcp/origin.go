@@ -2,7 +2,7 @@ package tcp
 
 import (
 	"errors"
-	"io"
+	"fmt"
 	"slices"
 
 	"keel/gin/internal/engine"
@@ -139,7 +139,11 @@ func (c *Context) dial(l *link) error {
 }
 
 func (c *Context) fail(l *link, err error) {
-	if !errors.As(err, new(errs.Class)) && !sock.Local(err) || errors.Is(err, io.EOF) {
+	switch {
+	case errors.As(err, new(errs.Class)):
+	case sock.Local(err):
+		err = fmt.Errorf("the TCP stream to %s failed on this host: %w; see dmesg, and the limits on memory and descriptors", l.handle.Addrs[0], err)
+	default:
 		err = errs.Remote.Errorf("the TCP stream to %s ended (%w); the rank has closed its context or died, see its log", l.handle.Addrs[0], err)
 	}
 	c.Halt(c.Lane(0, l.peer), &engine.RankError{Rank: l.peer, Err: err}, false)

@@ -1,0 +1,156 @@
+package gin
+
+import (
+	"context"
+
+	"keel/internal/errs"
+	"keel/internal/ledger"
+	"keel/internal/task"
+)
+
+// Context is an ordered queue of operations to each rank.
+//
+// Its operations return once they are under way, and have finished after [Context.Flush]
+// or [Context.Fence], which also report their failures. They wait only while the
+// rank's queue is full. To follow a single operation, use a [Request].
+type Context struct {
+	group *Group
+	gate  *Gate
+	peers []peer
+	// busy is the peers with unfinished transfers, and finished the transfers whose
+	// end is yet to be told.
+	busy     []*peer
+	finished transfers
+	spare    *transfer
+	// held counts the transfers and requests that the ledger has.
+	held   int
+	mail   mailbox
+	closed bool
+}
+
+// ContextOptions adjust a context. The zero ContextOptions are valid.
+type ContextOptions struct {
+	// TrafficClass applies on RDMA where the settings name none.
+	TrafficClass int
+}
+
+var errContextClosed = errs.Usage.Errorf("the context has been closed")
+
+// NewContext returns a context. It is collective.
+func (g *Group) NewContext(ctx context.Context, o ContextOptions) (*Context, error) {
+	x, err := g.NewGate(ctx, 1, 1, o.TrafficClass)
+	if err != nil {
+		return nil, err
+	}
+	c := &Context{group: g, gate: x, peers: make([]peer, g.size)}
+	// The group may close the gate without this context being asked.
+	x.undo.Do(func() {
+		c.count(-c.held)
+		c.closed, c.peers, c.busy, c.finished, c.spare = true, nil, nil, transfers{}, nil
+	})
+	if err := c.mail.open(ctx, c); err != nil {
+		return nil, errs.Join(err, c.Close())
+	}
+	return c, nil
+}
+
+func (c *Context) count(n int) {
+	c.held += n
+	c.group.in.Ledger.Add(ledger.Request, n)
+}
+
+// Put copies from local memory to a rank's. The two spans have the same size, in any layouts.
+func (c *Context) Put(ctx context.Context, rank int, to, from Span) error {
+	return c.do(ctx, put(rank, to, from))
+}
+
+// PutSignal is Put, after which value is added to the rank's signal. The spans may be empty.
+func (c *Context) PutSignal(ctx context.Context, rank int, to, from Span, signal Word, value uint64) error {
+	return c.do(ctx, putSignal(rank, to, from, signal, value))
+}
+
+// Get copies from a rank's memory to local memory.
+func (c *Context) Get(ctx context.Context, rank int, to, from Span) error {
+	return c.do(ctx, get(rank, to, from))
+}
+
+// Accumulate adds value to a rank's word, and more to the words that follow it. Each
+// addition is atomic against those of all ranks. On a fused device that needs NICs
+// with PCI atomics.
+func (c *Context) Accumulate(ctx context.Context, rank int, to Word, value uint64, more ...uint64) error {
+	return c.do(ctx, accumulate(rank, to, value, more))
+}
+
+// do holds the caller back while earlier operations are parked, which keeps memory flat.
+func (c *Context) do(ctx context.Context, o operation) error {
+	if !c.closed && o.rank >= 0 && o.rank < len(c.peers) && c.peers[o.rank].parked.first != nil {
+		p := &c.peers[o.rank]
+		if err := c.until(ctx, func() bool { return p.parked.first == nil }); err != nil {
+			return err
+		}
+	}
+	_, err := c.post(&o)
+	return err
+}
+
+// until makes progress until done holds.
+func (c *Context) until(ctx context.Context, done func() bool) error {
+	return task.Spin(ctx, func() (bool, error) {
+		err := c.Progress()
+		return err == nil && done(), err
+	})
+}
+
+// Flush waits until every operation to a rank has finished. It returns the first
+// that has failed since the last Flush.
+func (c *Context) Flush(ctx context.Context, rank int) error {
+	if c.closed {
+		return errContextClosed
+	}
+	if rank < 0 || rank >= len(c.peers) {
+		return errs.Argument.Errorf("rank %d; the group has %d ranks", rank, len(c.peers))
+	}
+	p := &c.peers[rank]
+	if p.unfinished > 0 {
+		if err := c.until(ctx, func() bool { return p.unfinished == 0 }); err != nil {
+			return err
+		}
+	}
+	err := p.err
+	p.err = nil
+	return err
+}
+
+// Fence returns once every operation that any rank began before its own call has
+// finished. It is collective, and a failure on one rank is an error on all.
+func (c *Context) Fence(ctx context.Context) error {
+	var first error
+	for rank := range c.group.size {
+		if err := c.Flush(ctx, rank); first == nil {
+			first = err
+		}
+	}
+	_, err := c.group.agree(ctx, callFence, nil, first)
+	return err
+}
+
+// WaitSignal waits until this rank's word has reached a value, and returns what it
+// then holds. The puts that the signals vouch for are in place.
+func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (value uint64, err error) {
+	word, err := signal.local(c.group)
+	if err != nil {
+		return 0, err
+	}
+	err = task.Spin(ctx, func() (bool, error) {
+		// Looking at the failure first lets a signal count that came just before it.
+		failure := c.group.Err()
+		if value = word.Load(); value >= atLeast {
+			return true, nil
+		}
+		return false, errs.Join(failure, c.Progress(), c.group.owns(signal.window))
+	})
+	return value, err
+}
+
+// Close releases the context, with its requests and what is unfinished. It waits for no peer.
+func (c *Context) Close() error { return errs.Join(c.gate.Close(), c.mail.close()) }

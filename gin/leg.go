@@ -1,0 +1,144 @@
+package gin
+
+import (
+	"cmp"
+	"unsafe"
+
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/gate"
+)
+
+// leg is how far an exchange has got with one peer. mailbox.go describes the protocol.
+type leg struct {
+	pending int // operations
+	err     error
+
+	invited, served, moving, notified, warned bool
+}
+
+func (l *leg) finish(err error) { l.pending, l.err = l.pending-1, cmp.Or(l.err, err) }
+
+func (m *mailbox) post(o operation) {
+	l := &m.legs[o.rank]
+	t, err := m.context.post(&o)
+	if l.err = cmp.Or(l.err, err); err == nil {
+		t.leg = l
+		l.pending++
+	}
+}
+
+// raise brings a mark at the peer up to the run's number, behind a put that may be empty.
+func (m *mailbox) raise(r *run, peer int, k mark, to, from Span) {
+	word := m.window.Word(m.context.group.rank*boxSize + int(k)*8)
+	m.post(putSignal(peer, to, from, word, r.number-m.raised[peer][k]))
+	m.raised[peer][k] = r.number
+}
+
+func (m *mailbox) field(rank int, offset uintptr, size int) Span {
+	return m.window.Span(rank*boxSize+int(offset), size)
+}
+
+func (m *mailbox) invite(r *run, peer int) {
+	me := m.context.group.rank
+	d := descriptor{send: uint64(r.send.blocks[peer].Size), receive: uint64(r.receive.blocks[peer].Size), algorithm: uint64(r.options.Algorithm)}
+	if shared, _ := r.sides(); shared.blocks[peer].Size > 0 {
+		if err := m.context.group.owns(shared.window); err != nil {
+			r.cancelled, r.err = true, cmp.Or(r.err, err)
+			return
+		}
+		own := shared.window.c.On(me)
+		d.block = gate.Remote{Addr: own.Addr + cmem.Addr(shared.base+shared.blocks[peer].Offset), Size: uint64(shared.blocks[peer].Size), RKeys: own.RKeys}
+	}
+	m.boxes[peer].out, m.legs[peer].invited = d, true
+	m.raise(r, peer, markReady, m.field(me, unsafe.Offsetof(box{}.in), descriptorSize), m.field(peer, unsafe.Offsetof(box{}.out), descriptorSize))
+}
+
+// step does what can be done with a peer now, and reports whether that was the last.
+func (m *mailbox) step(r *run, peer int, groupFailed bool) bool {
+	l, b := &m.legs[peer], &m.boxes[peer]
+	// The order matters. A descriptor counts only if no cancellation came before it,
+	// and a cancellation only if no notice did.
+	ready := b.marks[markReady].Load() >= r.number
+	cancelled := b.marks[markCancelled].Load() >= r.number
+	heard := b.marks[markDone].Load() >= r.number
+	if l.moving && l.pending == 0 {
+		l.moving = false
+		m.moving--
+	}
+	if groupFailed && l.err == nil && (!heard || !l.notified) {
+		l.err = m.context.gate.Gate.Cause(peer)
+	}
+	switch {
+	case l.err != nil:
+		// The marks are sums, so after a lost addition they mean nothing. Cutting the way
+		// to the peer also keeps it from the buffers.
+		r.err = cmp.Or(r.err, l.err)
+		m.context.gate.abandon(peer, l.err)
+		return l.pending == 0
+	case r.cancelled:
+		return l.pending == 0 && m.withdraw(r, peer, heard || cancelled)
+	case l.served:
+	case cancelled:
+		l.served, r.err = true, cmp.Or(r.err, cancelledBy(peer))
+	case ready && m.moving < r.options.MaxInFlight:
+		l.served = true
+		m.serve(r, peer)
+	}
+	if l.served && !l.notified && l.pending == 0 {
+		l.notified = true
+		m.raise(r, peer, markDone, Span{}, Span{})
+	}
+	if !l.notified || l.pending > 0 || l.err != nil || !heard && !cancelled {
+		return false
+	}
+	if !heard {
+		r.err = cmp.Or(r.err, cancelledBy(peer))
+	}
+	return true
+}
+
+func cancelledBy(peer int) error {
+	return &RankError{Rank: peer, Err: errs.Remote.Errorf("%w there, or was refused; see that rank's own error", ErrCancelled)}
+}
+
+// serve moves the block that the peer's descriptor names, if the two ranks agree.
+func (m *mailbox) serve(r *run, peer int) {
+	me, l := m.context.group.rank, &m.legs[peer]
+	mine, theirs := m.boxes[peer].out, m.boxes[peer].in
+	_, private := r.sides()
+	var err error
+	switch size := uint64(private.blocks[peer].Size); {
+	case mine.send != theirs.receive:
+		err = mismatch(me, peer, mine.send, theirs.receive)
+	case theirs.send != mine.receive:
+		err = mismatch(peer, me, theirs.send, mine.receive)
+	case mine.algorithm != theirs.algorithm || theirs.block.Size != size:
+		err = errs.Usage.Errorf("rank %d exchanges by %s and rank %d by %s", me, r.options.Algorithm, peer, Algorithm(theirs.algorithm))
+	}
+	if r.err = cmp.Or(r.err, err); err != nil || theirs.block.Size == 0 {
+		return
+	}
+	*m.blocks.c.On(peer) = theirs.block
+	far := m.blocks.Span(0, int(theirs.block.Size))
+	if l.moving, m.moving = true, m.moving+1; r.options.Algorithm == ByGet {
+		m.post(get(peer, private.span(peer), far))
+		return
+	}
+	l.notified = true
+	m.raise(r, peer, markDone, far, private.span(peer))
+}
+
+// withdraw tells a peer of a cancellation, and reports whether it has let go of the buffers.
+func (m *mailbox) withdraw(r *run, peer int, answered bool) bool {
+	l := &m.legs[peer]
+	if l.warned {
+		return !l.invited || answered || m.boxes[peer].seen.Load() < r.number
+	}
+	l.warned = true
+	m.raise(r, peer, markCancelled, Span{}, Span{})
+	if l.invited && !answered {
+		m.post(get(peer, m.field(peer, unsafe.Offsetof(box{}.seen), 8), m.field(peer, unsafe.Offsetof(box{}.started), 8)))
+	}
+	return false
+}

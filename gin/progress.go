@@ -1,0 +1,196 @@
+package gin
+
+import (
+	"slices"
+
+	"keel/internal/gate"
+)
+
+// maxFragments is how many requests a context has in the gate for one rank. It is
+// several send queues' worth, so that the NIC does not run dry between two calls.
+const maxFragments = 1024
+
+// transfer is an operation that is under way. It counts its own fragments, and ends
+// when the last has been issued and none is left.
+type transfer struct {
+	operation
+	fragments int
+	issued    bool
+	err       error
+	// Its end is told to the one of these that is set, or else kept for Flush.
+	request *Request
+	leg     *leg
+	next    *transfer
+}
+
+// transfers is a queue.
+type transfers struct{ first, last *transfer }
+
+func (q *transfers) push(t *transfer) {
+	if t.next = nil; q.first == nil {
+		q.first = t
+	} else {
+		q.last.next = t
+	}
+	q.last = t
+}
+
+func (q *transfers) pop() *transfer {
+	t := q.first
+	q.first = t.next
+	return t
+}
+
+type fragment struct {
+	op *gate.Op
+	of *transfer
+}
+
+// peer is a context's queue to one rank.
+type peer struct {
+	// fragments from oldest on are in the gate; parked transfers wait for room there.
+	fragments  []fragment
+	oldest     int
+	parked     transfers
+	unfinished int
+	listed     bool
+	err        error // for the next Flush
+}
+
+// post checks an operation and starts it. Whatever goes wrong later is told from Progress.
+func (c *Context) post(o *operation) (*transfer, error) {
+	if c.closed {
+		return nil, errContextClosed
+	}
+	if err := o.check(c.group); err != nil {
+		return nil, &OpError{o.kind, o.rank, err}
+	}
+	t := c.spare
+	if t == nil {
+		t = new(transfer)
+	}
+	c.spare, t.operation = t.next, *o
+	c.count(1)
+	p := &c.peers[o.rank]
+	if p.unfinished++; !p.listed {
+		p.listed, c.busy = true, append(c.busy, p)
+	}
+	p.parked.push(t)
+	c.issue(p)
+	return t, nil
+}
+
+// issue hands the gate as much of the parked transfers as there is room for, in order.
+func (c *Context) issue(p *peer) {
+	for p.parked.first != nil && len(p.fragments)-p.oldest < maxFragments {
+		t := p.parked.first
+		err := t.windows(c.group)
+		if err == nil {
+			err = c.issueOne(p, t)
+		}
+		if t.err == nil {
+			t.err = err
+		}
+		if t.issued = t.issued || t.err != nil; t.issued {
+			c.settle(p.parked.pop())
+		}
+	}
+}
+
+func (c *Context) issueOne(p *peer, t *transfer) error {
+	kind := gate.Put
+	if t.kind == KindGet {
+		kind = gate.Get
+	}
+	piece, signals, last := t.operation.next()
+	op, err := c.gate.Gate.Issue(0, t.rank, kind, &piece, signals, !last || t.next != nil)
+	if err != nil {
+		return err
+	}
+	if len(p.fragments) == cap(p.fragments) && p.oldest > len(p.fragments)/2 {
+		p.fragments, p.oldest = slices.Delete(p.fragments, 0, p.oldest), 0
+	}
+	p.fragments = append(p.fragments, fragment{op, t})
+	t.fragments, t.issued = t.fragments+1, last
+	return nil
+}
+
+func (c *Context) settle(t *transfer) {
+	if t.issued && t.fragments == 0 {
+		c.finished.push(t)
+	}
+}
+
+// reap takes back the fragments that have finished, which they do in order.
+func (c *Context) reap(p *peer) {
+	for ; p.oldest < len(p.fragments) && p.fragments[p.oldest].op.Pending.Load() == 0; p.oldest++ {
+		f := p.fragments[p.oldest]
+		if err := c.gate.Gate.Reap(f.op); f.of.err == nil {
+			f.of.err = err
+		}
+		f.of.fragments--
+		c.settle(f.of)
+	}
+}
+
+// Progress advances the context's operations and exchanges, and runs the callbacks
+// that are due. It returns the first callback's error, as an [OpError], and leaves
+// the rest for the next call. Every call that waits on a context makes progress.
+func (c *Context) Progress() error {
+	if c.closed {
+		return errContextClosed
+	}
+	if err := c.gate.Gate.Progress(); err != nil {
+		for rank := range c.peers {
+			c.gate.abandon(rank, err)
+		}
+	}
+	c.busy = slices.DeleteFunc(c.busy, func(p *peer) bool {
+		c.reap(p)
+		c.issue(p)
+		p.listed = p.oldest < len(p.fragments) || p.parked.first != nil
+		return !p.listed
+	})
+	// What a callback posts may fail at once; that is for the next call to tell.
+	for due := c.held; due > 0 && c.finished.first != nil; due-- {
+		if err := c.tell(c.finished.pop()); err != nil {
+			return err
+		}
+	}
+	if c.closed {
+		return errContextClosed
+	}
+	c.mail.advance()
+	return nil
+}
+
+// tell frees a transfer and reports its end. The callback comes last, because it
+// may release or reuse the request, or close the context.
+func (c *Context) tell(t *transfer) error {
+	kind, rank, request, leg, err := t.kind, t.rank, t.request, t.leg, t.err
+	*t = transfer{next: c.spare}
+	c.spare = t
+	c.count(-1)
+	if err != nil {
+		err = &OpError{kind, rank, err}
+	}
+	p := &c.peers[rank]
+	if p.unfinished--; leg != nil {
+		leg.finish(err)
+		return nil
+	}
+	if p.err == nil {
+		p.err = err
+	}
+	if request == nil {
+		return nil
+	}
+	callback := request.callback
+	if request.transfer, request.err = nil, err; callback == nil {
+		return nil
+	}
+	if err := callback(request, err); err != nil {
+		return &OpError{kind, rank, err}
+	}
+	return nil
+}
