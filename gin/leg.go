@@ -2,6 +2,7 @@ package gin
 
 import (
 	"cmp"
+	"errors"
 	"unsafe"
 
 	"keel/internal/cmem"
@@ -55,7 +56,7 @@ func (m *mailbox) invite(r *run, peer int) {
 }
 
 // step does what can be done with a peer now, and reports whether that was the last.
-func (m *mailbox) step(r *run, peer int, groupFailed bool) bool {
+func (m *mailbox) step(r *run, peer int, failure error) bool {
 	l, b := &m.legs[peer], &m.boxes[peer]
 	// The order matters. A descriptor counts only if no cancellation came before it,
 	// and a cancellation only if no notice did.
@@ -66,14 +67,15 @@ func (m *mailbox) step(r *run, peer int, groupFailed bool) bool {
 		l.moving = false
 		m.moving--
 	}
-	if groupFailed && l.err == nil && (!heard || !l.notified) {
-		l.err = m.context.gate.Gate.Cause(peer)
+	if failure != nil && l.err == nil && (!heard || !l.notified) {
+		l.err = m.cutOff(peer, failure)
 	}
 	switch {
 	case l.err != nil:
-		// The marks are sums, so after a lost addition they mean nothing. Cutting the way
-		// to the peer also keeps it from the buffers.
+		// The peer cannot be told through the mailbox, so it hears through the group.
+		// Cutting the way to it also keeps it from the buffers.
 		r.err = cmp.Or(r.err, l.err)
+		_ = m.context.group.blame(peer, l.err)
 		m.context.gate.abandon(peer, l.err)
 		return l.pending == 0
 	case r.cancelled:
@@ -96,6 +98,15 @@ func (m *mailbox) step(r *run, peer int, groupFailed bool) bool {
 		r.err = cmp.Or(r.err, cancelledBy(peer))
 	}
 	return true
+}
+
+// cutOff returns why a group's failure keeps this rank from a peer, or nil. The others
+// stop dealing with the rank that is at fault, and go on with the rest.
+func (m *mailbox) cutOff(peer int, failure error) error {
+	if culprit := (*RankError)(nil); errors.As(failure, &culprit) && culprit.Rank == m.context.group.rank {
+		return failure
+	}
+	return m.context.gate.Gate.Cause(peer)
 }
 
 func cancelledBy(peer int) error {

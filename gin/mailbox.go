@@ -3,7 +3,6 @@ package gin
 import (
 	"cmp"
 	"context"
-	"errors"
 	"sync/atomic"
 	"unsafe"
 
@@ -132,12 +131,9 @@ func (m *mailbox) advance() {
 			m.begin(r)
 		}
 		failure := m.context.group.Err()
-		if mine := (*RankError)(nil); failure != nil && errors.As(failure, &mine) && mine.Rank == m.context.group.rank {
-			r.cancelled, r.err = true, cmp.Or(r.err, failure)
-		}
 		left := m.unfinished[:0]
 		for _, peer := range m.unfinished {
-			if !m.step(r, peer, failure != nil) {
+			if !m.step(r, peer, failure) {
 				left = append(left, peer)
 			}
 		}
