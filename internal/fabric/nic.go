@@ -142,6 +142,16 @@ func (n *NIC) Address() (Address, error) {
 	return *n.address, nil
 }
 
+// Has reports whether the port is up and has the address a, as far as events tell.
+func (n *NIC) Has(a Address) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.address == nil && !n.dead {
+		_, _ = n.lookUp() // a port that cannot be read has no address
+	}
+	return !n.dead && n.address != nil && *n.address == a
+}
+
 // setDown needs n.mu.
 func (n *NIC) setDown(down bool) {
 	if down == n.down {

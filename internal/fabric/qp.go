@@ -141,10 +141,11 @@ func (q *QP) Loop(ctx context.Context, local Address) error {
 // subnet returns the bits of an InfiniBand prefix that routers go by.
 func subnet(g verbs.GID) uint16 { return binary.BigEndian.Uint16(g.Raw[6:]) }
 
-// Unreachable reports whether err says that a port or a route is missing, as
-// opposed to this host being unable to make a queue pair.
+// Unreachable reports whether err says that a device, a port or a route is missing,
+// as opposed to this host being unable to make a queue pair. The kernel answers EIO
+// for a device that it has removed.
 func Unreachable(err error) bool {
-	for _, cause := range []error{errDown, unix.ETIMEDOUT, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV, unix.ENODATA} {
+	for _, cause := range []error{errDown, unix.ETIMEDOUT, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV, unix.ENODATA, unix.EIO} {
 		if errors.Is(err, cause) {
 			return true
 		}

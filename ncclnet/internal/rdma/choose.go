@@ -59,7 +59,10 @@ func couples(local, remote []port) (home, others []couple) {
 				continue
 			}
 			others = append(others, c)
-			cost[c.id()] = max(i+1-nl, 0) + max(j+1-nr, 0)
+			// Where rails are isolated and hosts alike, only spares of equal rank reach
+			// each other, so those come before any couple with a farther NIC.
+			here, there := max(i+1-nl, 0), max(j+1-nr, 0)
+			cost[c.id()] = max(here, there)*maxPorts + min(here, there)
 		}
 	}
 	slices.SortStableFunc(others, func(a, b couple) int { return cmp.Compare(cost[a.id()], cost[b.id()]) })

@@ -20,14 +20,10 @@ import (
 	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/gate"
-	"keel/internal/task"
 	"keel/internal/undo"
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
 )
-
-// drainTimeout bounds the wait for a NIC to flush its queues. A dead one never does.
-const drainTimeout = 500 * time.Millisecond
 
 // counters count outstanding work requests, where the gate can lower them.
 type counters struct{ credits, probes, markers atomic.Uint32 }
@@ -42,22 +38,24 @@ type link struct {
 	undo     undo.Stack
 
 	// These belong to the goroutine in Run.
-	epoch    uint32 // of the path
-	trial    path   // offered, and not yet committed
-	away     bool
-	portDown bool      // a NIC of the path has gone down since this was last looked at
-	probed   time.Time // when the outstanding probe was posted
-	heard    time.Time // when the last one that succeeded was
+	epoch       uint32 // of the path
+	trial       path   // offered, and not yet committed
+	away        bool
+	portChanged bool      // a NIC of the path has gone down or changed its address since this was last looked at
+	probed      time.Time // when the outstanding probe was posted
+	heard       time.Time // when the last one that succeeded was
 
 	// To change path takes both Registering and the gate's lock; to read it, either.
 	path path
 
 	// The gate's lock guards these.
-	lanes   []lane
-	wrs     []verbs.WR
-	fenced  bool
-	halted  bool  // for good
-	trouble error // the first fault of this path
+	lanes  []lane
+	wrs    []verbs.WR
+	fenced bool
+	halted bool // for good
+	// flushless says that this path takes no more flushes.
+	flushless bool
+	trouble   error // the first fault of this path
 }
 
 // prepare acquires what outlives any path.
@@ -133,52 +131,6 @@ func describePorts(nics []*fabric.NIC, members bool) (ports []port) {
 	return ports
 }
 
-// Register implements [comm.Transport].
-func (l *link) Register(r *comm.Region) error {
-	r.Lease = l.Fabric.Cache.Lease(r.Memory, l.Fabric.PayloadAccess(false))
-	// Members that are off the path at present get their keys now, while a dma-buf can.
-	for _, nic := range l.Device.NICs {
-		if _, err := r.Lease.On(nic.PD); err != nil && (l.path.uses(nic.PD) || r.Memory.DMABuf != nil) {
-			return err
-		}
-	}
-	if r.Memory.GPU && l.Kind == gate.Receive && !l.Settings.IB.NoFlush {
-		r.NeedsFlush = 1
-	}
-	if err := l.equip(l.path, r); err != nil {
-		return err
-	}
-	setKeys(l.path, r)
-	return r.Lease.ReleaseDescriptor(l.Settings.RecoveryTimeout > 0 && len(l.spares(true)) > 0)
-}
-
-// equip readies a path for a region. It needs Registering.
-func (l *link) equip(ps path, r *comm.Region) error {
-	for _, p := range ps {
-		if r.Memory.GPU && !l.near(p.nic) {
-			return fmt.Errorf("cannot use %s: %s does not reach the peer, and %s, which does, is not under the same PCI switch; check the rails, and NCCL_CROSS_NIC=0", r.Memory, l.Device.Name, p.nic.Name)
-		}
-		if _, err := r.Lease.On(p.nic.PD); err != nil {
-			return err
-		}
-		if r.NeedsFlush != 0 && !slices.ContainsFunc(ps, func(other *pair) bool { return other.nic == p.nic && other.flush != nil }) {
-			qp, err := p.newFlushQP()
-			if err != nil {
-				return err
-			}
-			l.Locked(func() { p.flush = qp })
-		}
-	}
-	return nil
-}
-
-func setKeys(ps path, r *comm.Region) {
-	for i, p := range ps {
-		mr, _ := r.Lease.On(p.nic.PD) // held since equip
-		r.LKeys[i], r.RKeys[i] = mr.LKey, mr.RKey
-	}
-}
-
 // scratchSize is how many work requests one entry into Go may build.
 func (l *link) scratchSize(lanes int) int {
 	if l.Kind == gate.Receive {
@@ -193,15 +145,17 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 	next, ok := l.trial.take(positions)
 	dropped := l.trial
 	l.trial = next
-	if err := dropped.close(); err != nil || !ok {
-		return cmp.Or(err, comm.Garbled(errors.New("it keeps a pair that was not built")))
+	if l.released(dropped.close()); !ok {
+		return comm.Garbled(errors.New("it keeps a pair that was not built"))
 	}
 	l.Registering.Lock()
 	defer l.Registering.Unlock()
+	var fault error
 	for _, r := range l.Regions {
-		if err := l.equip(next, r); err != nil {
-			return fmt.Errorf("moving to another NIC: %w", err)
-		}
+		fault = cmp.Or(fault, l.equip(next, r))
+	}
+	if fault != nil && !next.explains(fault) {
+		return fmt.Errorf("moving to another NIC: %w", fault)
 	}
 	lanes := next.lanes(l.Settings.IB.AdaptiveRouting)
 	wrs, err := cmem.Make[verbs.WR](l.Ledger, l.scratchSize(len(lanes)))
@@ -218,11 +172,16 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 			return
 		}
 		l.path, l.trial, l.wrs, wrs = next, l.path, wrs, l.wrs
-		l.lanes, l.epoch, l.fenced, l.trouble, l.probed, l.Gate.Paused = lanes, epoch, false, nil, time.Time{}, 0
+		l.lanes, l.epoch, l.probed = lanes, epoch, time.Time{}
+		l.fenced, l.flushless, l.trouble, l.Gate.Paused = false, false, nil, 0
 		*l.counters = counters{}
 		l.Gate.SetCQs(cqs)
-		for _, r := range l.Regions {
-			setKeys(next, r)
+		if fault != nil {
+			l.lost(fault)
+		} else {
+			for _, r := range l.Regions {
+				setKeys(next, r)
+			}
 		}
 		if err = resume(); err != nil {
 			l.Fail(err)
@@ -231,22 +190,27 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 	if wrs != nil {
 		cmem.Free(l.Ledger, &wrs[0])
 	}
-	err = errs.Join(err, l.drop())
+	l.drop()
 	for _, r := range l.Regions {
-		err = errs.Join(err, r.Lease.Trim(l.needs))
+		l.released(r.Lease.Trim(l.needs))
 	}
+	// An event that came during the trial was not for the path of that time.
+	l.portChanged = slices.ContainsFunc(l.path, (*pair).outdated) || l.portChanged
 	return err
 }
 
 // drop closes the trial.
-func (l *link) drop() error {
-	err := l.trial.close()
+func (l *link) drop() {
+	l.released(errs.Join(l.trial.close(), l.lease.Trim(l.needs)))
 	l.trial = nil
-	return errs.Join(err, l.lease.Trim(l.needs))
 }
 
-func (l *link) needs(pd *verbs.PD) bool {
-	return l.path.uses(pd) || slices.ContainsFunc(l.Device.NICs, func(nic *fabric.NIC) bool { return nic.PD == pd })
+// released takes the outcome of giving up what is no longer used. A NIC that has
+// failed may refuse even that, which is no reason to fail the connection.
+func (l *link) released(err error) {
+	if err != nil {
+		l.Log.Warnf("%s: releasing a path that is not in use: %v", l, err)
+	}
 }
 
 // arrive publishes the new path. cause is why the last one was left, if any.
@@ -271,83 +235,4 @@ func (l *link) arrive(away bool, cause error, since time.Time) {
 	l.away = away
 	l.Route.Store(&route)
 	l.Ready()
-}
-
-// stop puts the data queue pairs in the error state, and with flushes the others too.
-// It needs the gate's lock.
-func (l *link) stop(flushes bool) (err error) {
-	for _, p := range l.path {
-		for _, qp := range p.qps {
-			err = errs.Join(err, qp.Halt())
-		}
-		if flushes && p.flush != nil {
-			err = errs.Join(err, p.flush.Halt())
-		}
-	}
-	return err
-}
-
-// Halt implements [comm.Transport].
-func (l *link) Halt(flushes bool) {
-	if !l.halted || flushes && !l.fenced {
-		if err := l.stop(flushes); err != nil {
-			// Deregistering keeps the NIC from the buffers all the same.
-			l.Log.Infof("%s: %v", l, err)
-		}
-	}
-	l.halted, l.Gate.Paused = true, 1
-	if l.fenced = l.fenced || flushes; l.fenced {
-		l.failFlushes()
-	}
-}
-
-// failFlushes needs the gate's lock, and a connection that has ended.
-func (l *link) failFlushes() {
-	l.Gate.SetCQs(nil)
-	for m := range l.Gate.Flushes {
-		m.Fail(max(errs.ClassOf(l.Gate.Anchor().Cause()), errs.System))
-	}
-}
-
-// fence stops the path and takes in every completion that it produced.
-func (l *link) fence(ctx context.Context) (err error) {
-	l.Locked(func() {
-		if l.fenced || l.halted {
-			return
-		}
-		l.fenced, l.Gate.Paused = true, 1
-		// A marker completes behind all that its queue holds.
-		for i := range l.lanes {
-			if l.mark(&l.lanes[i]) == nil {
-				l.counters.markers.Add(1)
-			}
-		}
-		err = l.stop(true)
-	})
-	if err != nil && !fabric.Unreachable(err) && !slices.ContainsFunc(l.path, func(p *pair) bool { return p.nic.Dead() }) {
-		return fmt.Errorf("fencing a path: %w", err)
-	}
-	route := *l.Route.Load()
-	route.State = "recovering"
-	l.Route.Store(&route)
-	deadline := time.Now().Add(drainTimeout)
-	return task.Poll(ctx, func() (bool, error) {
-		l.Locked(l.Gate.Poll)
-		return l.counters.markers.Load() == 0 || time.Now().After(deadline), nil
-	})
-}
-
-func (l *link) mark(ln *lane) error {
-	if l.Kind == gate.Receive {
-		return ln.owner.PostReceives(gate.CounterID(&l.counters.markers), 1)
-	}
-	return l.poke(ln, &l.counters.markers)
-}
-
-// poke posts an empty write, whose success lowers a counter.
-func (l *link) poke(ln *lane, counter *atomic.Uint32) error {
-	var w verbs.WR
-	w.Set(verbs.Write, gate.CounterID(counter), cmem.AddrOf(l.block), ln.lkey, ln.peerBlock, ln.rkey, 0)
-	w.Flags = verbs.Signaled
-	return ln.owner.Post(w)
 }

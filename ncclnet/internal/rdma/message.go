@@ -91,6 +91,9 @@ type message struct {
 	Fence  bool
 	Ports  []port
 	Halves []half
+	// Patient, in an offer, allows the retries of NCCL_IB_MQP_RETRY_CNT. They can take
+	// a minute, so only the first attempt on the devices' own NICs gets them.
+	Patient bool
 	// Keep is the offered pairs to use; none drops the offer. Delivered is the first
 	// group that the receiver has not completed, and Credits the open ones from it on.
 	Keep      []byte
@@ -104,7 +107,7 @@ type message struct {
 func (m *message) Code(c *wire.Coder) {
 	wire.Int(c, &m.Kind)
 	wire.Int(c, &m.Epoch, &m.Delivered)
-	c.Bool(&m.Fence, &m.Away)
+	c.Bool(&m.Fence, &m.Patient, &m.Away)
 	wire.List(c, &m.Ports, maxPorts, (*port).Code)
 	wire.List(c, &m.Halves, gate.MaxNICs, (*half).Code)
 	c.Bytes(&m.Keep, gate.MaxNICs)

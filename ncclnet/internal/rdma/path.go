@@ -107,7 +107,13 @@ func (l *link) half(p *pair) half {
 }
 
 // connect joins the pair to the peer's half.
-func (p *pair) connect(ctx context.Context, peer half, class fabric.Class) error {
+// Unless patient, it tries only once to resolve the peer's address.
+func (p *pair) connect(ctx context.Context, peer half, class fabric.Class, patient bool) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if !patient {
+		cancel()
+	}
 	if len(peer.Lanes) != len(p.qps) {
 		return errs.Remote.Errorf("the peer has %d queue pairs for %d", len(peer.Lanes), len(p.qps))
 	}
@@ -138,6 +144,9 @@ func (p *pair) newFlushQP() (*fabric.QP, error) {
 	p.undo.Push(qp.Close)
 	return qp, nil
 }
+
+// outdated reports whether the pair's port is down or has another address now.
+func (p *pair) outdated() bool { return !p.nic.Has(p.address) }
 
 // describe names both ends of the queue pair with a number.
 func (p *pair) describe(number uint32) string {
@@ -173,6 +182,11 @@ func (ps path) take(positions []byte) (taken path, ok bool) {
 
 func (ps path) uses(pd *verbs.PD) bool {
 	return slices.ContainsFunc(ps, func(p *pair) bool { return p != nil && p.nic.PD == pd })
+}
+
+// explains reports whether a verbs call failed because a port or NIC of the path is gone.
+func (ps path) explains(err error) bool {
+	return fabric.Unreachable(err) || slices.ContainsFunc(ps, func(p *pair) bool { return p.nic.Dead() })
 }
 
 // names returns the NICs at this end and at the peer's.

@@ -87,9 +87,9 @@ func (r *Receiver) refill(ln *lane) bool {
 }
 
 // flush reads a byte of m back through each NIC, which PCI orders behind that NIC's
-// writes. While the path is fenced it waits for the next.
+// writes. If the path cannot do that, it waits for the next.
 func (r *Receiver) flush(m *gate.Message) {
-	if r.fenced {
+	if r.flushless {
 		if r.halted {
 			r.failFlushes()
 		}

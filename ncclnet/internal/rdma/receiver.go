@@ -19,9 +19,9 @@ import (
 var (
 	// A NIC repeats a lost packet after 4.3 s by default, so connecting ends with a
 	// pass that is long enough for that.
-	connectPasses = [...]patience{{2 * time.Second, 2 * time.Second}, {2 * time.Second, 10 * time.Second}}
+	connectPasses = [...]patience{{grace: 2 * time.Second, total: 2 * time.Second}, {grace: 2 * time.Second, total: 10 * time.Second}}
 	// A connection that is moved while it works can afford to wait for its own ports.
-	movePatience = patience{time.Second, time.Second}
+	movePatience = patience{grace: time.Second, total: time.Second}
 )
 
 const (
@@ -85,7 +85,7 @@ func (r *Receiver) Run(ctx context.Context) error {
 			err = r.giveUp(ctx, cause)
 		case cause != nil:
 			err = r.repair(ctx, cause)
-		case r.Settings.RecoveryTimeout > 0 && (r.portDown || !r.review.IsZero() && time.Now().After(r.review)):
+		case r.Settings.RecoveryTimeout > 0 && (r.portChanged || !r.review.IsZero() && time.Now().After(r.review)):
 			err = r.improve(ctx)
 		case r.Settings.RecoveryTimeout > 0 && !r.review.IsZero():
 			_, err = r.hear(r.next(ctx, max(time.Until(r.review), 1)))
@@ -105,7 +105,7 @@ func (r *Receiver) hear(m *message, err error) (*message, error) {
 	case m.Fence:
 		r.Locked(func() { r.troubled(errs.Remote.Errorf("at the peer, %s", m.Text)) })
 	default:
-		r.portDown = true
+		r.portChanged = true
 	}
 	return nil, nil
 }
@@ -199,7 +199,7 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 		if err != nil {
 			return err
 		}
-		keep, err := r.search(ctx, home, others, patience{repairGrace, min(proof, max(limit-time.Since(start), firstProof))}, &failed)
+		keep, err := r.search(ctx, home, others, patience{repairGrace, proof, start.Add(limit)}, &failed)
 		switch {
 		case err != nil:
 			return err
@@ -208,10 +208,8 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 		case last:
 			return r.noPath(cause, failed.err())
 		}
-		if err = r.abandon(); err == nil {
-			_, err = r.hear(r.next(ctx, max(min(pause, limit-time.Since(start)), 1)))
-		}
-		if err != nil {
+		r.abandon()
+		if _, err := r.hear(r.next(ctx, max(min(pause, limit-time.Since(start)), 1))); err != nil {
 			return err
 		}
 	}
@@ -232,17 +230,17 @@ func (r *Receiver) hopeless(now time.Time) bool {
 // down. The present one carries on until another has been proven.
 func (r *Receiver) improve(ctx context.Context) error {
 	start := time.Now()
-	r.portDown, r.review = false, time.Time{}
+	r.portChanged, r.review = false, time.Time{}
 	home, others, err := r.couples(ctx, false)
 	if err != nil {
 		return err
 	}
-	cause, atHome := r.inspect(slices.Concat(home, others))
-	wait := patience{repairGrace, movePatience.total}
+	atHome, cause := r.inspect(slices.Concat(home, others))
+	wait := patience{grace: repairGrace, total: movePatience.total}
 	if cause == nil {
 		others, wait = nil, movePatience
 		home = slices.DeleteFunc(home, func(c couple) bool {
-			return c.obstacle() != nil || !r.runsOn(c) && !(c.local.Settled && c.remote.Settled)
+			return c.obstacle() != nil || r.pairOf(c) == nil && !(c.local.Settled && c.remote.Settled)
 		})
 		if len(home) <= atHome {
 			r.schedule(r.away)
@@ -258,7 +256,8 @@ func (r *Receiver) improve(ctx context.Context) error {
 			r.backOff = min(r.backOff+1, fabric.MaxBackOff)
 		}
 		r.schedule(true)
-		return r.abandon()
+		r.abandon()
+		return nil
 	}
 	// The sender stops first, so that nothing of its own fails against a fenced QP.
 	if _, _, err := r.couples(ctx, true); err != nil {
@@ -270,21 +269,36 @@ func (r *Receiver) improve(ctx context.Context) error {
 	return r.commit(keep, cause, start)
 }
 
-func (r *Receiver) runsOn(c couple) bool {
-	return slices.ContainsFunc(r.path, func(p *pair) bool { return coupleID{uint8(p.nic.Index), p.senderNIC} == c.id() })
+// pairOf returns the path's pair on a couple, or nil.
+func (r *Receiver) pairOf(c couple) *pair {
+	for _, p := range r.path {
+		if (coupleID{uint8(p.nic.Index), p.senderNIC}) == c.id() {
+			return p
+		}
+	}
+	return nil
 }
 
-// inspect returns a port of the path that is down, if any, and how many of its pairs are at home.
-func (r *Receiver) inspect(all []couple) (down error, atHome int) { //nolint:staticcheck // the error is a finding, not a failure
+// inspect returns how many of the path's pairs are at home, and what is wrong with its ports.
+func (r *Receiver) inspect(all []couple) (atHome int, fault error) {
 	for _, c := range all {
-		if !r.runsOn(c) {
+		p := r.pairOf(c)
+		if p == nil {
 			continue
 		}
-		if down = cmp.Or(down, c.obstacle()); c.home {
+		fault = cmp.Or(fault, c.obstacle(), changed(p.address, c.local.Address), changed(p.peer.Address, c.remote.Address))
+		if c.home {
 			atHome++
 		}
 	}
-	return down, atHome
+	return atHome, fault
+}
+
+func changed(before, now fabric.Address) error {
+	if before == now {
+		return nil
+	}
+	return fmt.Errorf("%s MTU %d has become %s MTU %d", before, before.MTU, now, now.MTU)
 }
 
 // schedule sets when to look for a better path, if there may be one.
@@ -295,11 +309,11 @@ func (r *Receiver) schedule(wanted bool) {
 }
 
 // abandon drops the trial at both ends.
-func (r *Receiver) abandon() error {
+func (r *Receiver) abandon() {
 	if r.trial != nil {
 		r.Channel.Send(&message{Kind: kindCommit, Epoch: r.offer})
 	}
-	return r.drop()
+	r.drop()
 }
 
 // commit moves both ends to some pairs of the trial, and reissues every open credit.
@@ -313,6 +327,11 @@ func (r *Receiver) commit(keep []byte, cause error, since time.Time) error {
 		if r.turn, r.writes, r.stripes = 0, 0, len(r.path); r.split {
 			r.stripes = len(r.lanes)
 		}
+		// A sender must not resume without all its credits. If this path has broken
+		// already, it stays fenced until the next.
+		if r.trouble != nil {
+			return nil
+		}
 		g := r.Gate
 		m.Delivered = g.Done.Load()
 		g.Rewind()
@@ -321,7 +340,7 @@ func (r *Receiver) commit(keep []byte, cause error, since time.Time) error {
 			m.Credits = append(m.Credits, cmem.BytesOf(&r.block.credits[(at+i)%gate.Credits])...)
 		}
 		g.Reflush()
-		if err := g.Anchor().Cause(); err != nil {
+		if err := g.Anchor().Cause(); err != nil || r.trouble != nil {
 			return err
 		}
 		r.Channel.Send(m)

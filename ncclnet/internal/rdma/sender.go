@@ -66,11 +66,11 @@ func (s *Sender) Run(ctx context.Context) error {
 // complain tells the receiver what is wrong with the path, and returns how long to wait for it.
 func (s *Sender) complain(ctx context.Context) (time.Duration, error) {
 	limit := s.Settings.RecoveryTimeout
-	if s.portDown && limit > 0 {
+	if s.portChanged && limit > 0 {
 		s.Channel.Send(&message{Kind: kindTrouble, Epoch: s.epoch})
 		s.Channel.Hurry()
 	}
-	s.portDown = false
+	s.portChanged = false
 	if cause := s.broken(); cause != nil && s.since.IsZero() {
 		if limit == 0 {
 			return 0, s.giveUp(ctx, cause)
@@ -120,9 +120,7 @@ func (s *Sender) step(ctx context.Context, patience time.Duration) error {
 
 // answer builds the other half of each pair that it can.
 func (s *Sender) answer(ctx context.Context, offer *message) error {
-	if err := s.drop(); err != nil {
-		return err
-	}
+	s.drop()
 	s.offer = offer.Epoch
 	reply := &message{Kind: kindAnswer, Epoch: offer.Epoch}
 	for _, theirs := range offer.Halves {
@@ -131,7 +129,7 @@ func (s *Sender) answer(ctx context.Context, offer *message) error {
 		}
 		p, err := s.newPair(s.Fabric.NICs[theirs.NIC], theirs.NIC, len(theirs.Lanes))
 		if err == nil {
-			if err = p.connect(ctx, theirs, s.class); err != nil {
+			if err = p.connect(ctx, theirs, s.class, offer.Patient); err != nil {
 				err, p = errs.Join(err, p.undo.Run()), nil
 			}
 		}
@@ -151,7 +149,8 @@ func (s *Sender) answer(ctx context.Context, offer *message) error {
 
 func (s *Sender) commit(m *message) error {
 	if len(m.Keep) == 0 {
-		return s.drop()
+		s.drop()
+		return nil
 	}
 	if m.Epoch != s.offer || s.trial == nil || s.path != nil && s.since.IsZero() {
 		return comm.Garbled(comm.ErrUnexpected)

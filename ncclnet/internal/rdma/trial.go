@@ -18,6 +18,15 @@ import (
 type patience struct {
 	// grace is for couples that would be preferred to one that has worked.
 	grace, total time.Duration
+	// end, if set, cuts the waits of a search short.
+	end time.Time
+}
+
+func (p patience) deadline() time.Time {
+	if !p.end.IsZero() {
+		p.total = min(p.total, max(time.Until(p.end), firstProof))
+	}
+	return time.Now().Add(p.total)
 }
 
 // verdict is what is known of an offered pair.
@@ -32,10 +41,8 @@ const (
 // try builds and proves some couples. It leaves them in r.trial, and returns the
 // positions of the best that work.
 func (r *Receiver) try(ctx context.Context, cs []couple, wait patience, failed *failures) ([]byte, error) {
-	if err := r.drop(); err != nil {
-		return nil, err
-	}
-	offer := &message{Kind: kindOffer}
+	r.drop()
+	offer := &message{Kind: kindOffer, Patient: r.asked == 0}
 	var tried []couple
 	for _, c := range cs {
 		p, err := r.newPair(r.Fabric.NICs[c.local.NIC], c.remote.NIC, r.qps)
@@ -63,7 +70,7 @@ func (r *Receiver) try(ctx context.Context, cs []couple, wait patience, failed *
 		if theirs := answer.Halves[i]; theirs.Why != "" {
 			verdicts[i] = fails
 			failed.add(tried[i], errs.Remote.Errorf("at the peer, %s", theirs.Why))
-		} else if err := r.startProof(ctx, p, theirs); err != nil {
+		} else if err := r.startProof(ctx, p, theirs, offer.Patient); err != nil {
 			verdicts[i] = fails
 			if err = r.excuse(tried[i], err, failed); err != nil {
 				return nil, err
@@ -84,8 +91,8 @@ func (r *Receiver) excuse(c couple, err error, failed *failures) error {
 }
 
 // startProof sends a full packet each way.
-func (r *Receiver) startProof(ctx context.Context, p *pair, theirs half) error {
-	if err := p.connect(ctx, theirs, r.class); err != nil {
+func (r *Receiver) startProof(ctx context.Context, p *pair, theirs half, patient bool) error {
+	if err := p.connect(ctx, theirs, r.class, patient); err != nil {
 		return err
 	}
 	size := min(proofSize, p.address.MaxMessage, theirs.Address.MaxMessage)
@@ -102,7 +109,7 @@ func (r *Receiver) startProof(ctx context.Context, p *pair, theirs half) error {
 }
 
 func (r *Receiver) judge(ctx context.Context, tried []couple, verdicts []verdict, wait patience, failed *failures) (keep []byte, err error) {
-	deadline := time.Now().Add(wait.total)
+	deadline := wait.deadline()
 	err = task.Poll(ctx, func() (bool, error) {
 		// Reading the clock first gives every proof a last look after the deadline.
 		late := time.Now().After(deadline)

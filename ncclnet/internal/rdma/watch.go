@@ -27,7 +27,7 @@ func (l *link) exception(e gate.Event) {
 	case gate.BadCompletion:
 		l.badCompletion(l.Gate.Completion)
 	case gate.BadPoll:
-		l.troubled(fmt.Errorf("the CQ on %s cannot be polled; see dmesg", l.path[l.Gate.FailedCQ()].address))
+		l.lost(fmt.Errorf("the CQ on %s cannot be polled; see dmesg", l.path[l.Gate.FailedCQ()].address))
 	case gate.BadPost:
 		_, qp, err := l.Gate.FailedPost()
 		ln := l.lanes[max(slices.IndexFunc(l.lanes, func(ln lane) bool { return ln.qp == qp }), 0)]
@@ -37,8 +37,8 @@ func (l *link) exception(e gate.Event) {
 
 func (l *link) badPost(call string, ln *lane, err error) {
 	p := l.path[ln.pair]
-	if err = fmt.Errorf("%s on %s: %w; see dmesg", call, p.describe(ln.owner.Number), err); p.nic.Dead() {
-		l.troubled(err)
+	if err = fmt.Errorf("%s on %s: %w; see dmesg", call, p.describe(ln.owner.Number), err); (path{p}).explains(err) {
+		l.lost(err)
 		return
 	}
 	l.Fail(err)
@@ -60,10 +60,12 @@ func (l *link) badCompletion(wc verbs.Completion) {
 	case wc.Status == verbs.Success:
 		l.Fail(errs.Remote.Errorf("the peer completed a receive that was never posted, on %s", p.describe(wc.QP)))
 	case wc.Status.BlamesPath() && (l.fenced || l.trouble != nil):
+		l.flushless = l.flushless || flush
 	default:
 		what, gpu := l.recall(wc.ID, flush)
 		err := l.Fabric.Failure(wc, what, p.describe(wc.QP), gpu)
 		if wc.Status.BlamesPath() {
+			l.flushless = l.flushless || flush
 			l.troubled(err)
 			return
 		}
@@ -98,6 +100,16 @@ func (l *link) troubled(err error) {
 	}
 }
 
+// lost is troubled for a path that cannot serve flushes either.
+func (l *link) lost(err error) {
+	if l.halted {
+		l.Halt(true)
+		return
+	}
+	l.flushless = true
+	l.troubled(err)
+}
+
 // broken returns the path's first fault, or nil.
 func (l *link) broken() (err error) {
 	l.Locked(func() { err = l.trouble })
@@ -111,12 +123,13 @@ func (l *link) heed() {
 			ours := e.QP != 0 && slices.ContainsFunc(p.qps, func(qp *fabric.QP) bool { return qp.Number == e.QP })
 			switch {
 			case p.nic != e.NIC:
-			case e.Kind == verbs.PortDown:
-				l.portDown = true
+			case e.Kind == verbs.PortDown, e.Kind == verbs.AddressChanged:
+				l.portChanged = l.portChanged || p.outdated()
 			case e.Kind == verbs.DeviceFailed, e.Kind == verbs.QPFailed && ours:
 				l.Locked(func() {
 					// A completion may know better what went wrong.
 					l.Gate.Poll()
+					l.flushless = l.flushless || e.Kind == verbs.DeviceFailed && !l.halted
 					l.troubled(fmt.Errorf("%s reports: %s; see dmesg", p.describe(e.QP), e.Text))
 				})
 			}
