@@ -78,7 +78,7 @@ func introduce(ctx context.Context, conn *sock.Conn, h *hello) (Peer, error) {
 	switch {
 	case err == nil && !a.Welcome, errors.Is(err, errs.Argument):
 		err = errRefused
-	case err != nil && ctx.Err() == nil && !errors.Is(err, errs.Usage) && !silent(err):
+	case err != nil && ctx.Err() == nil && !errors.Is(err, errs.Usage) && !silent(err) && !sock.Local(err):
 		err = fmt.Errorf("%w: %w", errUnwelcome, err)
 	}
 	return a.From, err
