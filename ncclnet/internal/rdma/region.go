@@ -13,12 +13,10 @@ import (
 // Register implements [comm.Transport].
 func (l *link) Register(r *comm.Region) error {
 	r.Lease = l.Fabric.Cache.Lease(r.Memory, l.Fabric.PayloadAccess(false))
-	// Members that are off the path at present get their keys now, while a dma-buf can.
+	// Every member that still exists gets its keys now, while a dma-buf can.
 	for _, nic := range l.Device.NICs {
-		if l.path.uses(nic.PD) || nic.Dead() {
-			continue
-		}
-		if _, err := r.Lease.On(nic.PD); err != nil && r.Memory.DMABuf != nil && !fabric.Unreachable(err) {
+		_, err := r.Lease.On(nic.PD)
+		if err != nil && !nic.Dead() && !fabric.Unreachable(err) && (l.path.uses(nic.PD) || r.Memory.DMABuf != nil) {
 			return err
 		}
 	}

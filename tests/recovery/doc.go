@@ -1,0 +1,7 @@
+// Package recovery tests that connections outlive failing links and NICs.
+//
+// Two instances share the simulated NIC: the sender's host owns the devices a0, a1, ...
+// and the receiver's b0, b1, .... A checked stream runs between them while links are cut.
+// The tag netns adds the loss of the control connection's link, and rxe runs real
+// processes on Soft-RoCE.
+package recovery
