@@ -73,7 +73,7 @@ func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles
 	in := net.Internals()
 	g := &Group{rank: rank, size: len(handles), in: in, team: rand.Uint64(), gates: map[*Gate]struct{}{}, windows: map[*Window]struct{}{}}
 	g.life, g.end = context.WithCancelCause(context.Background())
-	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { g.fail(g.rank, err) }}
+	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { _ = g.fail(g.rank, err) }}
 	g.links = make([]link, bits.Len(uint(g.size-1)))
 	if err = g.connect(ctx, net, l, handles); err == nil {
 		g.watch()

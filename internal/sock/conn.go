@@ -218,7 +218,7 @@ func (c *Conn) connect(ctx context.Context, address unix.Sockaddr) error {
 	}
 	return c.Until(ctx, c.OnWritable(func(FD) (bool, error) {
 		// Asking again gives the outcome of the first attempt.
-		switch err := unix.Connect(c.fd.fd, address); err { //nolint:errorlint // a bare errno
+		switch err := unix.Connect(c.fd.fd, address); err {
 		case nil, unix.EISCONN:
 			return true, nil
 		case unix.EINPROGRESS, unix.EALREADY, unix.EINTR:

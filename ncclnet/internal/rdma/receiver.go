@@ -240,7 +240,7 @@ func (r *Receiver) improve(ctx context.Context) error {
 	if cause == nil {
 		others, wait = nil, movePatience
 		home = slices.DeleteFunc(home, func(c couple) bool {
-			return c.obstacle() != nil || r.pairOf(c) == nil && !(c.local.Settled && c.remote.Settled)
+			return c.obstacle() != nil || r.pairOf(c) == nil && (!c.local.Settled || !c.remote.Settled)
 		})
 		if len(home) <= atHome {
 			r.schedule(r.away)
