@@ -75,7 +75,9 @@ func (s *Sender) connect(life context.Context) error {
 		}
 	}
 	c, err := s.Node.DialStream(ctx, s.streams, mainLabel)
-	if err != nil {
+	if ending := s.Channel.Ended(); err != nil && ending != nil && !sock.Local(err) {
+		return ending.Err
+	} else if err != nil {
 		return fmt.Errorf("opening a TCP stream: %w", err)
 	}
 	switch so := &s.Settings.Socket; {
