@@ -67,12 +67,13 @@ func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
 	f.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
 	devices, err := verbs.OpenDevices(l)
 	f.Unavailable = err
-	slices.SortStableFunc(devices, func(a, b *verbs.Device) int {
-		if !s.IB.PCIOrder {
-			return 0
+	if s.IB.PCIOrder {
+		places := map[*verbs.Device]string{}
+		for _, d := range devices {
+			places[d] = pciPath(d)
 		}
-		return cmp.Compare(pciPath(a), pciPath(b))
-	})
+		slices.SortStableFunc(devices, func(a, b *verbs.Device) int { return cmp.Compare(places[a], places[b]) })
+	}
 	var seen []settings.Candidate
 	for _, d := range devices {
 		for port := 1; port <= max(d.Ports, 1); port++ {

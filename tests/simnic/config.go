@@ -21,7 +21,8 @@ type Config struct {
 	Peermem bool
 	// MaxRegistered, unless 0, is how many bytes may be registered before ENOMEM.
 	MaxRegistered uint64
-	// Sysfs is an empty directory in which to make up a sysfs tree, or "" for none.
+	// Sysfs is an empty directory in which to make up a sysfs tree, or "" for none. One
+	// that holds a tree already is used as it is, which saves milliseconds.
 	Sysfs string
 
 	// Seed and MaxDelay are the arguments of [NIC.SetMode]. The default is fast mode.

@@ -10,7 +10,7 @@ import (
 // writeSysfs lays out what the kernel would show of the devices as configured.
 // Later changes to ports and GIDs show only through verbs.
 func (c *Config) writeSysfs() (err error) {
-	if c.Sysfs == "" {
+	if _, err := os.Stat(filepath.Join(c.Sysfs, "class/infiniband")); c.Sysfs == "" || err == nil {
 		return nil
 	}
 	place := func(path string) string {
