@@ -36,7 +36,7 @@ func AddrOf[T any](p *T) Addr { return Addr(uintptr(unsafe.Pointer(p))) }
 func AddrOfBytes(b []byte) Addr { return AddrOf(unsafe.SliceData(b)) }
 
 // At returns the T at a, which must be host memory that is pinned or outside the Go heap.
-func At[T any](a Addr) *T { return (*T)(unsafe.Add(nil, a)) }
+func At[T any](a Addr) *T { return *(**T)(unsafe.Pointer(&a)) }
 
 // Bytes returns the n bytes at a, under the conditions of [At].
 func (a Addr) Bytes(n int) []byte {
@@ -106,12 +106,10 @@ func Unmap(l *ledger.Ledger, b []byte) error {
 //go:norace
 func CopyForward(to Addr, from []byte) {
 	const unit = 16
-	p := At[byte](to)
-	i := 0
-	for ; i+unit <= len(from); i += unit {
-		*(*[unit]byte)(unsafe.Add(unsafe.Pointer(p), i)) = *(*[unit]byte)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(from)), i))
+	for ; len(from) >= unit; to, from = to+unit, from[unit:] {
+		*At[[unit]byte](to) = [unit]byte(from)
 	}
-	for ; i < len(from); i++ {
-		*(*byte)(unsafe.Add(unsafe.Pointer(p), i)) = from[i]
+	for i, b := range from {
+		*At[byte](to + Addr(i)) = b
 	}
 }
