@@ -3,7 +3,6 @@ package recovery
 import (
 	"flag"
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"testing"
 	"time"
@@ -57,9 +56,7 @@ func runSchedule(t *testing.T, seed uint64) (moves uint64) {
 	rng := rand.New(rand.NewPCG(seed, 2))
 	v := variants[rng.IntN(len(variants))]
 	v.nics, v.seed = max(2+rng.IntN(2), v.members[0]), seed*uint64(rng.IntN(2))
-	settings := env{"NCCL_KEEL_FAILBACK_DELAY": "0.01"}
-	maps.Copy(settings, v.env)
-	v.env = settings
+	v.env = with(v.env, "NCCL_KEEL_FAILBACK_DELAY", "0.01")
 	sh := shape{seed: seed, receives: 12 + rng.IntN(24), width: v.width, depth: 1 << rng.IntN(6)}
 	if rng.IntN(20) == 0 {
 		sh.receives, sh.width, sh.size = 80, 8, 100 // laps the ring of credits

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,6 +24,18 @@ import (
 
 // patience is how long a wait may take before it counts as a hang.
 const patience = 30 * time.Second
+
+// scratch holds the sysfs trees that tests share.
+var scratch string
+
+func TestMain(m *testing.M) {
+	var err error
+	if scratch, err = os.MkdirTemp("", "keel-recovery-"); err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(scratch)
+	m.Run()
+}
 
 type env = map[string]string
 
@@ -58,6 +72,8 @@ func (l layout) config() simnic.Config {
 	}
 	if l.adjust != nil {
 		l.adjust(&c)
+	} else {
+		c.Sysfs = filepath.Join(scratch, fmt.Sprint(l.nics, "-", l.near, "-", l.memory))
 	}
 	return c
 }
@@ -226,3 +242,10 @@ func (s *site) awaitState(state string, step func()) {
 
 // isolate blackholes every NIC.
 func (s *site) isolate() { s.nic.Blackhole("", 0, true) }
+
+// with returns e and one more setting.
+func with(e env, name, value string) env {
+	all := env{name: value}
+	maps.Copy(all, e)
+	return all
+}
