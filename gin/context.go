@@ -12,7 +12,8 @@ import (
 //
 // Its operations return once they are under way, and have finished after [Context.Flush]
 // or [Context.Fence], which also report their failures. They wait only while the
-// rank's queue is full. To follow a single operation, use a [Request].
+// rank's queue is full; one behind many others may not leave before the context's
+// next progress. To follow a single operation, use a [Request].
 type Context struct {
 	group *Group
 	gate  *Gate

@@ -10,6 +10,9 @@ import (
 // several send queues' worth, so that the NIC does not run dry between two calls.
 const maxFragments = 1024
 
+// batchFrom is how many fragments must be ahead of an operation for it to wait for a batch.
+const batchFrom = 64
+
 // transfer is an operation that is under way. It counts its own fragments, and ends
 // when the last has been issued and none is left.
 type transfer struct {
@@ -103,7 +106,9 @@ func (c *Context) issueOne(p *peer, t *transfer) error {
 		kind = gate.Get
 	}
 	piece, signals, last := t.operation.next()
-	op, err := c.gate.Gate.Issue(0, t.rank, kind, &piece, signals, !last || t.next != nil)
+	// What is hinted leaves with the next fragment that is not, or the next progress.
+	hinted := !last || t.next != nil || len(p.fragments)-p.oldest >= batchFrom
+	op, err := c.gate.Gate.Issue(0, t.rank, kind, &piece, signals, hinted)
 	if err != nil {
 		return err
 	}

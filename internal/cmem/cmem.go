@@ -2,6 +2,8 @@
 package cmem
 
 /*
+#cgo nocallback keel_add
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +11,8 @@ static void *keel_zalloc(size_t align, size_t size) {
 	void *p;
 	return posix_memalign(&p, align, size) ? NULL : memset(p, 0, size);
 }
+
+static void keel_add(uintptr_t at, uint64_t value) { __atomic_fetch_add((uint64_t *)at, value, __ATOMIC_SEQ_CST); }
 */
 import "C"
 
@@ -113,3 +117,7 @@ func CopyForward(to Addr, from []byte) {
 		*At[byte](to + Addr(i)) = b
 	}
 }
+
+// Add adds to a word atomically. Like [CopyForward] and like a NIC, it is hidden from
+// the race detector, which cannot see the order that messages between ranks create.
+func Add(at Addr, value uint64) { C.keel_add(C.uintptr_t(at), C.uint64_t(value)) }

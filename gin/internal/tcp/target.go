@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"errors"
-	"sync/atomic"
 
 	"keel/internal/cmem"
 	"keel/internal/errs"
@@ -69,7 +68,7 @@ func (t *target) step() error {
 		err = t.await()
 	}
 	if err == nil && t.signals != 0 {
-		err = t.guarded(func() { atomic.AddUint64(cmem.At[uint64](t.signalAt), t.value) })
+		err = t.guarded(func() { cmem.Add(t.signalAt, t.value) })
 	}
 	if err == nil {
 		t.done++

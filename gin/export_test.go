@@ -1,0 +1,19 @@
+package gin
+
+// Poisoned reports whether a request is as Release left it.
+func (r *Request) Poisoned() bool {
+	return r.context == nil && r.callback == nil && r.transfer == nil && r.err == nil
+}
+
+// Descriptors returns how many of the gate's requests the context holds.
+func (c *Context) Descriptors() uint64 { return c.gate.Gate.Taken.Load() - c.gate.Gate.Returned.Load() }
+
+// Posted returns how many requests are unfinished on links that still run.
+func (g *Group) Posted() (n uint32) {
+	for _, c := range g.conns {
+		if c.Err() == nil {
+			n += c.Gate().Posted.Load() - c.Gate().Done.Load()
+		}
+	}
+	return n
+}
