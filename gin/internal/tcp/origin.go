@@ -100,7 +100,7 @@ func (c *Context) drive(l *link, read bool) {
 func (c *Context) newStream(l *link, conn *sock.Conn) *stream {
 	return &stream{conn: conn, exchange: conn.OnDemand(func(fd sock.FD) (err error) {
 		// A target that has left may have acknowledged everything that mattered first.
-		if err = l.write(fd); (l.reading || err != nil) && !sock.Local(err) {
+		if err = l.write(fd); err == nil && l.reading || err != nil && !sock.Local(err) {
 			err = errs.Join(c.read(l, fd), err)
 		}
 		return err
