@@ -40,7 +40,9 @@ func (g *Group) watch() {
 		g.tasks.Go(func() {
 			select {
 			case <-c.Done():
-				if err := c.Err(); err != nil && !errors.Is(err, ncclnet.ErrPeerClosed) {
+				if err := c.Err(); errors.Is(err, ncclnet.ErrPeerClosed) {
+					g.left[rank].Store(true)
+				} else if err != nil {
 					_ = g.blame(rank, err)
 				}
 			case <-g.life.Done():

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"keel/gin/internal/engine"
 	"keel/gin/internal/rdma"
@@ -53,6 +54,9 @@ type Group struct {
 	life context.Context
 	end  context.CancelCauseFunc
 
+	// left is set, by rank, for a neighbour that has closed the group.
+	left []atomic.Bool
+
 	// mu is taken before any gate's lock.
 	mu      sync.Mutex
 	gates   map[*Gate]struct{}
@@ -74,10 +78,12 @@ func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles
 	g := &Group{rank: rank, size: len(handles), in: in, team: rand.Uint64(), gates: map[*Gate]struct{}{}, windows: map[*Window]struct{}{}}
 	g.life, g.end = context.WithCancelCause(context.Background())
 	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { _ = g.fail(g.rank, err) }}
-	g.links = make([]link, bits.Len(uint(g.size-1)))
+	g.links, g.left = make([]link, bits.Len(uint(g.size-1))), make([]atomic.Bool, g.size)
 	if err = g.connect(ctx, net, l, handles); err == nil {
 		g.watch()
 		err = g.Barrier(ctx)
+	} else {
+		err = fmt.Errorf("connecting %s failed: %w", g, err)
 	}
 	if err != nil {
 		// Ranks that are yet to come hear of the culprit from the listener.

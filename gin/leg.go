@@ -59,7 +59,8 @@ func (m *mailbox) invite(r *run, peer int) {
 func (m *mailbox) step(r *run, peer int, failure error) bool {
 	l, b := &m.legs[peer], &m.boxes[peer]
 	// The order matters. A descriptor counts only if no cancellation came before it,
-	// and a cancellation only if no notice did.
+	// a cancellation only if no notice did, and a departure only if neither did.
+	left := m.context.group.left[peer].Load()
 	ready := b.marks[markReady].Load() >= r.number
 	cancelled := b.marks[markCancelled].Load() >= r.number
 	heard := b.marks[markDone].Load() >= r.number
@@ -69,6 +70,9 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 	}
 	if failure != nil && l.err == nil && (!heard || !l.notified) {
 		l.err = m.cutOff(peer, failure)
+	}
+	if left && l.err == nil && !heard && !cancelled {
+		l.err = errs.Remote.Errorf("rank %d has closed the group without finishing an alltoall with %s; see its log for why it stopped early", peer, m.context.group)
 	}
 	switch {
 	case l.err != nil:

@@ -1,6 +1,7 @@
 package gin
 
 import (
+	"cmp"
 	"context"
 	"crypto/subtle"
 	"errors"
@@ -31,7 +32,7 @@ func preside(ctx context.Context, l *ledger.Ledger, at netip.AddrPort, me ticket
 	ctx, stop := context.WithCancelCause(ctx)
 	tasks := task.Group{Ledger: l, Panicked: stop}
 	arrivals := make(chan guest)
-	tasks.Go(func() { stop(usher(ctx, &tasks, listener, me, arrivals)) })
+	tasks.Go(func() { stop(usher(ctx, stop, &tasks, listener, me, arrivals)) })
 	guests, r, err := collect(ctx, me, arrivals)
 	stop(nil)
 	err = errs.Join(err, listener.Close())
@@ -39,21 +40,24 @@ func preside(ctx context.Context, l *ledger.Ledger, at netip.AddrPort, me ticket
 		r = roster{Class: errs.ClassOf(err), Failure: err.Error()}
 	}
 	reply := framed(&r)
-	for _, g := range guests {
+	unsent := make([]error, len(guests))
+	for i, g := range guests {
 		// A rank that misses its reply fails by itself, and the others notice in connecting.
 		tasks.Go(func() {
 			defer g.conn.Close()
 			if g.conn.SetDeadline(time.Now().Add(ticketTimeout)) == nil {
-				_ = g.conn.WriteAll(reply)
+				if err := g.conn.WriteAll(reply); sock.Local(err) {
+					unsent[i] = &RankError{Rank: 0, Err: fmt.Errorf("answering rank %d: %w", g.Rank, err)}
+				}
 			}
 		})
 	}
 	tasks.Wait()
-	return r.Handles, err
+	return r.Handles, errs.Join(err, cmp.Or(unsent...))
 }
 
 // usher passes on the connections that show a ticket of this job.
-func usher(ctx context.Context, tasks *task.Group, listener *sock.Listener, me ticket, arrivals chan<- guest) error {
+func usher(ctx context.Context, stop func(error), tasks *task.Group, listener *sock.Listener, me ticket, arrivals chan<- guest) error {
 	waiting := make(chan struct{}, int(me.Size)+maxStrangers)
 	for {
 		c, err := listener.Accept()
@@ -67,7 +71,9 @@ func usher(ctx context.Context, tasks *task.Group, listener *sock.Listener, me t
 		}
 		tasks.Go(func() {
 			defer func() { <-waiting }()
-			if t, ok := examine(ctx, c, me); ok {
+			if t, err := examine(ctx, c, me); sock.Local(err) {
+				stop(err)
+			} else if err == nil {
 				select {
 				case arrivals <- guest{c, t}:
 					return
@@ -79,10 +85,10 @@ func usher(ctx context.Context, tasks *task.Group, listener *sock.Listener, me t
 	}
 }
 
-func examine(ctx context.Context, c *sock.Conn, me ticket) (t ticket, ok bool) {
+func examine(ctx context.Context, c *sock.Conn, me ticket) (t ticket, err error) {
 	ctx, cancel := context.WithTimeout(ctx, ticketTimeout)
 	defer cancel()
-	ok = c.Until(ctx, func() error {
+	err = c.Until(ctx, func() error {
 		err := readFramed(c, &t, maxTicket)
 		if err == nil && subtle.ConstantTimeCompare(t.Job[:], me.Job[:]) == 0 {
 			err = errs.Usage.Errorf("rank 0 of another job is there; choose another port")
@@ -91,8 +97,8 @@ func examine(ctx context.Context, c *sock.Conn, me ticket) (t ticket, ok bool) {
 			_ = c.WriteAll(framed(&roster{Class: errs.Usage, Failure: err.Error()}))
 		}
 		return err
-	}) == nil
-	return t, ok
+	})
+	return t, err
 }
 
 // collect waits for all ranks even after a failure, so that each is told of it.

@@ -1,6 +1,7 @@
 package tcp
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -101,7 +102,7 @@ func (c *Context) newStream(l *link, conn *sock.Conn) *stream {
 	return &stream{conn: conn, exchange: conn.OnDemand(func(fd sock.FD) (err error) {
 		// A target that has left may have acknowledged everything that mattered first.
 		if err = l.write(fd); err == nil && l.reading || err != nil && !sock.Local(err) {
-			err = errs.Join(c.read(l, fd), err)
+			err = cmp.Or(c.read(l, fd), err)
 		}
 		return err
 	})}
