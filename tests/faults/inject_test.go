@@ -37,9 +37,16 @@ func faultsOf(s site, victims ...int) (all []fault) {
 		how := map[bool]string{false: "once", true: "onwards"}[onwards]
 		for _, victim := range victims {
 			all = append(all, fault{fmt.Sprintf("system/rank%d/%s", victim, how), firstErrno.Error(), victim, onwards, func(j *job, n int) func() string {
-				v := &veto{left: n, onwards: onwards}
-				j.ranks[victim].ledger.Veto = v.decide
-				return func() string { return v.hit }
+				c := &countdown{left: n}
+				j.ranks[victim].ledger.Veto = func(call string) error {
+					if now, reached := c.reach(call); now {
+						return firstErrno
+					} else if reached && onwards {
+						return laterErrno
+					}
+					return nil
+				}
+				return func() string { return c.hit }
 			}})
 		}
 		if s.nic != nil {
@@ -65,31 +72,26 @@ func (j *job) fired() string {
 	return what
 }
 
-// veto fails one rank's socket calls and C allocations.
-type veto struct {
-	mu      sync.Mutex
-	left    int
-	onwards bool
-	last    [8]uintptr
-	hit     string
+// countdown finds the Nth of one rank's socket calls and C allocations.
+type countdown struct {
+	mu   sync.Mutex
+	left int
+	last [8]uintptr
+	hit  string
 }
 
-func (v *veto) decide(call string) error {
+// reach reports whether this call is the Nth, and whether that has come.
+func (c *countdown) reach(call string) (now, reached bool) {
 	var stack [8]uintptr
-	runtime.Callers(2, stack[:])
-	v.mu.Lock()
-	defer v.mu.Unlock()
+	runtime.Callers(3, stack[:])
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	// Polling a socket again, with nothing in between, is the same point.
-	again := call == "recv" && stack == v.last
-	switch v.last = stack; {
-	case v.hit != "" && v.onwards:
-		return laterErrno
-	case v.hit != "" || again:
-		return nil
+	if again := call == "recv" && stack == c.last; !again {
+		if c.left--; c.left == 0 {
+			c.hit, now = call, true
+		}
 	}
-	if v.left--; v.left > 0 {
-		return nil
-	}
-	v.hit = call
-	return firstErrno
+	c.last = stack
+	return now, c.hit != ""
 }

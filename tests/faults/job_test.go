@@ -15,6 +15,7 @@ import (
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/ledger"
+	"keel/internal/task"
 	"keel/internal/undo"
 	"keel/ncclnet"
 	"keel/tests/simnic"
@@ -63,11 +64,17 @@ type job struct {
 	// linger makes a rank whose set-up failed keep everything open until all others have
 	// returned, so that they must have been told.
 	linger bool
+	// bystanders gives each rank a connection to itself, which is to outlive whatever happens.
+	bystanders bool
+	patience   time.Duration
+	// aborted ends every wait, as ncclCommAbort does.
+	aborted context.Context
+	abort   context.CancelCauseFunc
 
 	// failed ends when a rank has. It stands for the launcher, and may end only those
 	// waits in which a rank has had no contact with the one that failed.
 	failed            context.Context
-	fail              context.CancelFunc
+	fail              context.CancelCauseFunc
 	listening, living sync.WaitGroup
 	handles           []ncclnet.Handle
 }
@@ -81,33 +88,45 @@ type rank struct {
 	met    sync.Once
 	// working is set once set-up is over. An error after that concerns this rank alone until it closes.
 	working bool
-	err     error
+	// step is called before each transfer, where RDMA makes no other call that a test can see.
+	step      func()
+	listened  chan struct{}
+	bystander *link
+	// idle is how much memory the rank holds without a connection from a peer.
+	idle int64
+
+	err, bystanderErr error
+	returned, closed  time.Time
 
 	mu       sync.Mutex
 	warnings []string
 }
 
-var errLauncher = errors.New("the launcher ended the job")
+var (
+	errLauncher = errors.New("the launcher ended the job")
+	errAborted  = errors.New("the job was aborted")
+)
 
 func newJob(s site, ranks int) *job {
-	j := &job{site: s, handles: make([]ncclnet.Handle, ranks)}
-	j.failed, j.fail = context.WithCancel(context.Background())
+	j := &job{site: s, patience: patience, handles: make([]ncclnet.Handle, ranks)}
+	j.failed, j.fail = context.WithCancelCause(context.Background())
+	j.aborted, j.abort = context.WithCancelCause(context.Background())
 	j.listening.Add(ranks)
 	j.living.Add(ranks)
 	for id := range ranks {
-		j.ranks = append(j.ranks, &rank{job: j, id: id})
+		j.ranks = append(j.ranks, &rank{job: j, id: id, step: func() {}, listened: make(chan struct{})})
 	}
 	return j
 }
 
 // run returns once every rank has, and ends the process if one does not.
 func (j *job) run(what string, l life) {
-	watchdog := time.AfterFunc(patience, func() {
+	watchdog := time.AfterFunc(j.patience, func() {
 		_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1)
 		panic(what + ": a rank hangs")
 	})
 	defer watchdog.Stop()
-	defer j.fail()
+	defer j.fail(nil)
 	var all sync.WaitGroup
 	for _, r := range j.ranks {
 		all.Go(func() { r.run(l) })
@@ -116,20 +135,23 @@ func (j *job) run(what string, l life) {
 }
 
 func (r *rank) run(l life) {
-	net, err := ncclnet.Open(ncclnet.Options{Env: r.env, Ledger: &r.ledger, Log: r.log})
-	if r.net = net; err == nil {
-		err = l.live(r)
+	err := l.live(r)
+	if r.returned = time.Now(); err != nil {
+		r.fail(errLauncher)
 	}
-	if err != nil {
-		r.fail()
+	if r.bystander != nil {
+		r.bystanderErr = r.bystander.prove()
 	}
 	r.met.Do(r.listening.Done)
 	if r.living.Done(); r.linger && !r.working {
 		r.living.Wait()
 	}
-	if r.err = errs.Join(err, r.undo.Run()); net != nil {
-		r.err = errs.Join(r.err, net.Close())
-	}
+	r.err = errs.Join(err, r.undo.Run())
+	r.closed = time.Now()
+}
+
+func (r *rank) options() ncclnet.Options {
+	return ncclnet.Options{Env: r.env, Ledger: &r.ledger, Log: r.log}
 }
 
 func (r *rank) log(warning bool, line string) {
@@ -149,16 +171,28 @@ func (r *rank) meet() error {
 	return nil
 }
 
-// listen fills in the handles of all ranks.
-func (r *rank) listen() (*ncclnet.Listener, error) {
-	l, err := r.net.Listen(0)
-	if err != nil {
+// listen opens the network, and fills in the handles of all ranks.
+func (r *rank) listen() (l *ncclnet.Listener, err error) {
+	if r.net, err = ncclnet.Open(r.options()); err != nil {
+		return nil, err
+	}
+	r.undo.Push(r.net.Close)
+	if l, err = r.net.Listen(0); err != nil {
 		return nil, err
 	}
 	r.undo.Push(l.Close)
-	r.handles[r.id] = l.Handle()
+	if r.bystanders {
+		if r.bystander, err = connect(r.net, r.net); err != nil {
+			return nil, err
+		}
+		r.undo.Push(r.bystander.Close)
+	}
+	r.handles[r.id], r.idle = l.Handle(), r.ledger.Held()[ledger.Memory.String()]
+	close(r.listened)
 	return l, r.meet()
 }
+
+func (r *rank) poll(check func() (bool, error)) error { return task.Poll(r.aborted, check) }
 
 // memory is unmapped as soon as what is acquired after it has been released, so a late touch crashes.
 func (r *rank) memory(size int) ([]byte, verbs.Memory) {

@@ -2,7 +2,6 @@ package faults
 
 import (
 	"bytes"
-	"context"
 	"encoding/binary"
 
 	"keel/gin"
@@ -14,7 +13,7 @@ import (
 // With three ranks, a failure has to be passed on.
 var group = life{"group", 3, func(r *rank) error {
 	const size, signalAt = 1000, 3000
-	ctx := context.Background()
+	ctx := r.aborted
 	l, err := r.listen()
 	if err != nil {
 		return err
@@ -40,12 +39,13 @@ var group = life{"group", 3, func(r *rank) error {
 	r.working = true
 	at := func(offset uint64) gate.Place { return gate.Place{Window: w.Gate(), Offset: offset} }
 	next := (r.id + 1) % g.Size()
-	if err := operate(x, next, gate.Put, gate.Transfer{Local: at(0), Remote: at(size), Signal: at(signalAt), Size: size, Value: 1}); err != nil {
+	if err := r.operate(x, next, gate.Put, gate.Transfer{Local: at(0), Remote: at(size), Signal: at(signalAt), Size: size, Value: 1}); err != nil {
 		return err
 	}
-	if err := operate(x, next, gate.Get, gate.Transfer{Local: at(2 * size), Remote: at(size), Size: size}); err != nil {
+	if err := r.operate(x, next, gate.Get, gate.Transfer{Local: at(2 * size), Remote: at(size), Size: size}); err != nil {
 		return err
 	}
+	r.step()
 	if err := g.Barrier(ctx); err != nil {
 		return err
 	}
@@ -55,10 +55,11 @@ var group = life{"group", 3, func(r *rank) error {
 	return nil
 }}
 
-func operate(x *gin.Gate, peer int, kind gate.Kind, t gate.Transfer) error {
+func (r *rank) operate(x *gin.Gate, peer int, kind gate.Kind, t gate.Transfer) error {
+	r.step()
 	op, err := x.Gate.Issue(0, peer, kind, &t, t.Value != 0, false)
 	if err == nil {
-		err = poll(func() (bool, error) { return op.Pending.Load() == 0, x.Gate.Progress() })
+		err = r.poll(func() (bool, error) { return op.Pending.Load() == 0, x.Gate.Progress() })
 	}
 	if err != nil {
 		return err

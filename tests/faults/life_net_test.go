@@ -2,10 +2,9 @@ package faults
 
 import (
 	"bytes"
-	"context"
 	"errors"
 
-	"keel/internal/task"
+	"keel/internal/ledger"
 	"keel/ncclnet"
 )
 
@@ -26,8 +25,6 @@ var connection = life{"net", 2, func(r *rank) error {
 // The last is large enough to be spread over streams.
 var messages = []int{0, 100, 130 << 10}
 
-func poll(check func() (bool, error)) error { return task.Poll(context.Background(), check) }
-
 func pattern(seed, size int) []byte { return bytes.Repeat([]byte{byte(seed + 1)}, size) }
 
 func sendAll(r *rank) error {
@@ -36,20 +33,20 @@ func sendAll(r *rank) error {
 		return err
 	}
 	r.undo.Push(s.Close)
-	if err := poll(s.Connected); err != nil {
+	if err := r.poll(s.Connected); err != nil {
 		return err
 	}
 	return transferAll(r, &s.Conn, func(i int, b []byte, buffer ncclnet.Buffer) error {
 		copy(b, pattern(i, buffer.Size))
-		return complete(func() (*ncclnet.Request, error) { return s.Send(buffer) })
+		return r.complete(func() (*ncclnet.Request, error) { return s.Send(buffer) })
 	})
 }
 
 func receiveAll(r *rank, l *ncclnet.Listener) error {
 	var c *ncclnet.Receiver
-	if err := poll(func() (_ bool, err error) {
+	if err := r.poll(func() (_ bool, err error) {
 		// A sender that could not dial cannot say so.
-		alone := r.failed.Err() != nil
+		alone := r.failed.Err() != nil && r.ledger.Held()[ledger.Memory.String()] == r.idle
 		if c, err = l.Accept(); c == nil && err == nil && alone {
 			err = errLauncher
 		}
@@ -59,7 +56,7 @@ func receiveAll(r *rank, l *ncclnet.Listener) error {
 	}
 	r.undo.Push(c.Close)
 	return transferAll(r, &c.Conn, func(i int, b []byte, buffer ncclnet.Buffer) error {
-		err := complete(func() (*ncclnet.Request, error) { return c.Receive(buffer) })
+		err := r.complete(func() (*ncclnet.Request, error) { return c.Receive(buffer) })
 		if err == nil && !bytes.Equal(b[:buffer.Size], pattern(i, buffer.Size)) {
 			return errCorrupt
 		}
@@ -76,6 +73,7 @@ func transferAll(r *rank, c *ncclnet.Conn, move func(i int, b []byte, buffer ncc
 	}
 	r.undo.Push(func() error { return c.Deregister(region) })
 	for i, size := range messages {
+		r.step()
 		if err := move(i, b, ncclnet.Buffer{Addr: m.Addr, Size: size, Region: region}); err != nil {
 			return err
 		}
@@ -83,15 +81,6 @@ func transferAll(r *rank, c *ncclnet.Conn, move func(i int, b []byte, buffer ncc
 	return nil
 }
 
-// complete repeats a post until it is taken, and then waits for its request.
-func complete(post func() (*ncclnet.Request, error)) error {
-	var request *ncclnet.Request
-	return poll(func() (_ bool, err error) {
-		if request == nil {
-			if request, err = post(); request == nil {
-				return false, err
-			}
-		}
-		return request.Test(nil)
-	})
+func (r *rank) complete(post func() (*ncclnet.Request, error)) error {
+	return r.poll((&transfer{post: post}).advance)
 }

@@ -23,6 +23,7 @@ func TestFaultSweep(t *testing.T) {
 		}{
 			{connection, s.with("NCCL_SOCKET_NTHREADS", "1").with("NCCL_NSOCKS_PERTHREAD", "2"), []int{0, 1}},
 			{group, s, []int{1}},
+			{library, s, []int{0}},
 		} {
 			for _, f := range faultsOf(s, c.victims...) {
 				t.Run(c.life.name+"/"+f.name, func(t *testing.T) {
@@ -33,6 +34,7 @@ func TestFaultSweep(t *testing.T) {
 			}
 		}
 	})
+	t.Run("tables", func(t *testing.T) { total += sweepTables(t) })
 	fmt.Printf("fault sweep: %d points\n", total)
 }
 

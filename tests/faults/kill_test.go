@@ -1,0 +1,186 @@
+package faults
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"keel/ncclnet"
+	"keel/tests/harness"
+)
+
+// part is a rank of a life.
+type part struct {
+	name string
+	life
+	rank int
+}
+
+var parts = []part{{"sender", connection, 0}, {"receiver", connection, 1}, {"member", group, 1}}
+
+// batch is some jobs, whose victims have frozen in one child.
+type batch struct {
+	t       *testing.T
+	child   *harness.Process
+	jobs    []*job
+	points  []int
+	calls   []string
+	running sync.WaitGroup
+}
+
+// stage runs a job for each point. The other ranks are in this process.
+func stage(t *testing.T, child *harness.Process, here, there site, p part, points []int) *batch {
+	t.Helper()
+	b := &batch{t: t, child: child, points: points}
+	victims, next := enlist{Env: there.env, Life: p.life.name, Rank: p.rank, Points: points}, proceed{}
+	must(t, child.Do(&victims))
+	for i, n := range points {
+		j := newJob(here, p.ranks)
+		j.ranks, j.handles[p.rank] = slices.Delete(j.ranks, p.rank, p.rank+1), victims.Handles[i]
+		j.bystanders, j.patience = true, 6*patience
+		b.running.Go(func() { j.run(fmt.Sprint(t.Name(), ": point ", n), p.life) })
+		for _, r := range j.ranks {
+			<-r.listened
+		}
+		b.jobs, next.Handles = append(b.jobs, j), append(next.Handles, j.handles)
+	}
+	for _, j := range b.jobs {
+		j.listening.Done()
+	}
+	must(t, child.Do(&next))
+	b.calls = next.Calls
+	return b
+}
+
+// orphan tells the ranks that have had no contact with their victim that it will not come.
+func (b *batch) orphan() {
+	for _, j := range b.jobs {
+		j.fail(errLauncher)
+	}
+}
+
+// expect waits for the ranks here. Each must return by the deadline, unless that is zero,
+// with no error or one of those given, and must then close promptly and hold nothing.
+func (b *batch) expect(deadline time.Time, allowed ...error) {
+	b.t.Helper()
+	b.running.Wait()
+	for i, j := range b.jobs {
+		for _, r := range j.ranks {
+			complain := func(format string, args ...any) {
+				b.t.Errorf("point %d (%s): rank %d %s; its error: %v", b.points[i], b.calls[i], r.id, fmt.Sprintf(format, args...), r.err)
+			}
+			switch held := r.ledger.Held(); {
+			case r.err != nil && !slices.ContainsFunc(allowed, func(e error) bool { return errors.Is(r.err, e) }):
+				complain("was to return nil or %v", allowed)
+			case r.err != nil && strings.Contains(r.err.Error(), "; then: "):
+				complain("could not clean up")
+			case errors.Is(r.err, ncclnet.ErrRemote) && j.aborted.Err() == nil && !actionable(r.err.Error()):
+				complain("does not say on one line who failed and what to check")
+			case !deadline.IsZero() && r.returned.After(deadline):
+				complain("returned %v late", r.returned.Sub(deadline))
+			case r.closed.Sub(r.returned) > promise:
+				complain("took %v to close", r.closed.Sub(r.returned))
+			case r.bystanderErr != nil:
+				complain("lost another connection: %v", r.bystanderErr)
+			case len(held) > 0:
+				complain("holds %v", held)
+			}
+		}
+	}
+}
+
+// actionable reports whether an error is one line that names both ends and the next step.
+func actionable(text string) bool {
+	ends := strings.Count(text, " pid ") + strings.Count(text, "rank ") + strings.Count(text, "dialling ")
+	return !strings.Contains(text, "\n") && ends >= 2 && (strings.Contains(text, "see ") || strings.Contains(text, "check "))
+}
+
+// reached counts the victims that froze.
+func (b *batch) reached() int {
+	return len(slices.DeleteFunc(slices.Clone(b.calls), func(call string) bool { return call == "" }))
+}
+
+// everyPoint calls strike with batches of points, until no victim reaches its point.
+func everyPoint(t *testing.T, size int, strike func(points []int) (reached int)) {
+	total := 0
+	for first := 1; !t.Failed(); first += size {
+		points := make([]int, size)
+		for i := range points {
+			points[i] = first + i
+		}
+		reached := strike(points)
+		if total += reached; reached < size/2 {
+			break
+		}
+	}
+	t.Logf("%d points", total)
+}
+
+// onWires runs a test for each part, on the rigs that join processes.
+func onWires(t *testing.T, test func(t *testing.T, w *harness.World, s site, p part, batchSize int)) {
+	rig := harness.Rigs()[0]
+	s, size := tcpSite(), 12
+	if rig.Verbs {
+		s, size = s.with("NCCL_KEEL_TRANSPORT", "verbs"), 4
+	}
+	for _, p := range parts {
+		t.Run(rig.Name+"/"+p.name, func(t *testing.T) { test(t, harness.New(t, rig), s, p, size) })
+	}
+}
+
+// Among the points is a sender that dies before each message, under a receiver that only waits.
+func TestKillSweep(t *testing.T) {
+	onWires(t, func(t *testing.T, w *harness.World, s site, p part, size int) {
+		everyPoint(t, size, func(points []int) int {
+			b := stage(t, w.Spawn(harness.Options{}), s, s, p, points)
+			b.child.Kill()
+			b.orphan()
+			b.expect(time.Now().Add(promise), ncclnet.ErrRemote, errLauncher)
+			return b.reached()
+		})
+	})
+}
+
+func TestPauseSweep(t *testing.T) {
+	onWires(t, func(t *testing.T, w *harness.World, s site, p part, size int) {
+		child := w.Spawn(harness.Options{})
+		everyPoint(t, size, func(points []int) int {
+			b := stage(t, child, s, s, p, points)
+			b.pause(20 * time.Millisecond)
+			return b.reached()
+		})
+	})
+}
+
+// pause checks that the jobs end well after their victims were stopped for a while.
+func (b *batch) pause(d time.Duration) {
+	b.t.Helper()
+	b.child.Pause()
+	time.Sleep(d)
+	b.child.Resume()
+	must(b.t, b.child.Do(&thaw{}))
+	b.expect(time.Time{})
+}
+
+// A paused peer answers nothing and closes nothing. The ranks here drop their requests,
+// deregister, unmap and close, and only then does it go on.
+func TestAbortSweep(t *testing.T) {
+	onWires(t, func(t *testing.T, w *harness.World, s site, p part, size int) {
+		child := w.Spawn(harness.Options{})
+		everyPoint(t, size, func(points []int) int {
+			b := stage(t, child, s, s, p, points)
+			child.Pause()
+			for _, j := range b.jobs {
+				j.abort(errAborted)
+			}
+			b.expect(time.Now().Add(promise), errAborted, ncclnet.ErrRemote)
+			child.Resume()
+			must(t, child.Do(&thaw{Forsaken: true}))
+			return b.reached()
+		})
+	})
+}
