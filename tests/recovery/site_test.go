@@ -19,6 +19,7 @@ import (
 	"keel/internal/stat"
 	"keel/internal/task"
 	"keel/ncclnet"
+	"keel/tests/harness"
 	"keel/tests/simnic"
 )
 
@@ -34,7 +35,7 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defer os.RemoveAll(scratch)
-	m.Run()
+	harness.Main(m)
 }
 
 type env = map[string]string
