@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"keel/internal/control"
 	"keel/internal/errs"
@@ -85,7 +84,9 @@ func (in *Instance) consider(f *fabric.Fabric) error {
 		in.Transport, in.Fabric = settings.Verbs, f
 		in.undo.Push(f.Close)
 		for _, r := range f.Rejected {
-			if !r.Asked {
+			if r.Faulty {
+				in.Log.Warnf("%s", r)
+			} else if !r.Asked {
 				in.Log.Infof("%s", r)
 			}
 		}
@@ -115,7 +116,7 @@ func (in *Instance) summary(interfaces []sock.Interface) string {
 		nics = append(nics, fmt.Sprintf("%s %s MTU %d %d Gb/s GPUDirect %s", a, a.Link, a.MTU, n.Port.Speed/1000, gpuDirect(n)))
 	}
 	ib := &in.Settings.IB
-	return fmt.Sprintf("%s%s; NICs retry for %s; control on %s", start, strings.Join(nics, ", "), ib.RetryTime().Round(time.Millisecond), strings.Join(links, ", "))
+	return fmt.Sprintf("%s%s; NICs retry for %s; control on %s", start, strings.Join(nics, ", "), ib.RetryText(), strings.Join(links, ", "))
 }
 
 func gpuDirect(n *fabric.NIC) string {

@@ -4,6 +4,7 @@ package fabric
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -29,7 +30,9 @@ type Rejection struct {
 	// Port is 0 if the whole device is meant.
 	Port int
 	// Asked says that the settings leave it out.
-	Asked  bool
+	Asked bool
+	// Faulty says that the port is wanted and up, so that its loss is a surprise.
+	Faulty bool
 	Reason string
 }
 
@@ -107,14 +110,14 @@ func (f *Fabric) adopt(d *verbs.Device) {
 	}
 	if err = errs.Join(err, release.Run()); err != nil {
 		_, wanted := f.settings.IB.HCA.Select(d.Name, settings.Unset)
-		f.Rejected = append(f.Rejected, Rejection{d.Name, 0, !wanted, fmt.Sprintf("cannot be opened: %v; check the permissions of /dev/infiniband", err)})
+		f.Rejected = append(f.Rejected, Rejection{Name: d.Name, Asked: !wanted, Reason: fmt.Sprintf("cannot be opened: %v; check the permissions of /dev/infiniband", err)})
 	}
 }
 
 func (f *Fabric) usablePorts(d *verbs.Device) (nics []*NIC) {
 	for port := 1; port <= d.Ports; port++ {
 		term, wanted := f.settings.IB.HCA.Select(d.Name, port)
-		rejection := Rejection{d.Name, port, !wanted, "is not selected by NCCL_IB_HCA=" + f.settings.IB.HCA.Text}
+		rejection := Rejection{Name: d.Name, Port: port, Asked: !wanted, Reason: "is not selected by NCCL_IB_HCA=" + f.settings.IB.HCA.Text}
 		if index := len(f.NICs) + len(nics); wanted && index == maxNICs {
 			rejection.Reason = fmt.Sprintf("comes after the %d ports that NCCL can use; choose with NCCL_IB_HCA", maxNICs)
 			f.warnOnce("cap", "%s", rejection)
@@ -124,7 +127,7 @@ func (f *Fabric) usablePorts(d *verbs.Device) (nics []*NIC) {
 				nics = append(nics, nic)
 				continue
 			}
-			rejection.Reason = "is unusable: " + err.Error()
+			rejection.Reason, rejection.Faulty = "is unusable: "+err.Error(), !errors.Is(err, errDown)
 		}
 		f.Rejected = append(f.Rejected, rejection)
 	}
@@ -183,7 +186,7 @@ func (f *Fabric) noteUnlisted(listed []*verbs.Device) {
 			reason = fmt.Sprintf("is out of reach (%v); install libibverbs and its providers, and give this container /dev/infiniband", f.Unavailable)
 		}
 		_, wanted := f.settings.IB.HCA.Select(e.Name(), settings.Unset)
-		f.Rejected = append(f.Rejected, Rejection{e.Name(), 0, !wanted, reason})
+		f.Rejected = append(f.Rejected, Rejection{Name: e.Name(), Asked: !wanted, Reason: reason})
 	}
 }
 

@@ -103,7 +103,7 @@ func (q *QP) Connect(ctx context.Context, local, remote Address, peer Endpoint, 
 	f := q.NIC.fabric
 	ib := &f.settings.IB
 	if local.MTU != remote.MTU {
-		f.warnOnce("mtu "+local.Name, "%s has an MTU of %d but a peer's %s has %d; such connections use the smaller", local.Name, local.MTU, remote.Name, remote.MTU)
+		f.warnOnce(fmt.Sprint("mtu ", min(local.MTU, remote.MTU), max(local.MTU, remote.MTU)), "%s has an MTU of %d but a peer's %s has %d; such connections use the smaller", local.Name, local.MTU, remote.Name, remote.MTU)
 	}
 	q.Remote = peer
 	r := verbs.Route{
@@ -169,7 +169,7 @@ func (f *Fabric) Failure(wc verbs.Completion, what, ends string, gpu bool) error
 	switch {
 	case wc.Status.BlamesPath():
 		class = errs.Remote
-		hint = fmt.Sprintf("the path had worked, and the NIC retries for %s; check both links, the switches between them and the peer's host", f.settings.IB.RetryTime().Round(time.Millisecond))
+		hint = fmt.Sprintf("the path had worked, and the NIC retries for %s; check both links, the switches between them and the peer's host", f.settings.IB.RetryText())
 	case wc.Status == verbs.LocalProtection && gpu:
 		hint = "check that PCI ACS and the IOMMU let the NIC reach the GPU, and that the buffer was not freed"
 	case wc.Status == verbs.LocalProtection:

@@ -100,6 +100,18 @@ func (ib *IB) RetryTime() time.Duration {
 	return 4096 * time.Nanosecond << ib.Timeout * time.Duration(ib.Retries+1)
 }
 
+// RetryText is RetryTime for a log line.
+func (ib *IB) RetryText() string {
+	switch d := ib.RetryTime(); {
+	case d == 0:
+		return "ever"
+	case d < time.Millisecond:
+		return d.Round(time.Microsecond).String()
+	default:
+		return d.Round(time.Millisecond).String()
+	}
+}
+
 // Socket holds the settings of the control channel and the TCP transport.
 type Socket struct {
 	Interfaces       Filter

@@ -1,0 +1,9 @@
+package reports
+
+import (
+	"testing"
+
+	"keel/tests/harness"
+)
+
+func TestMain(m *testing.M) { harness.Main(m) }
