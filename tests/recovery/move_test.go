@@ -148,6 +148,19 @@ func TestGPUBuffersMoveOnlyToNearNICs(t *testing.T) {
 	}
 }
 
+func TestGPUBufferRegisteredDuringAMoveToAFarNIC(t *testing.T) {
+	st := newSite(t, layout{rails: true, memory: peerMemory}).connect()
+	st.nic.Hold("a1", true)
+	st.nic.PortDown("a0", 0)
+	st.await("the trial", func() bool { return len(st.connected("b1", false)) > 0 })
+	st.plan(shape{receives: 10, size: 1000})
+	st.nic.Hold("a1", false)
+	during(30*time.Millisecond, st.step)
+	st.nic.Heal()
+	st.finish()
+	st.awaitRoute("a0", "b0")
+}
+
 func TestDescriptorIsKeptOnlyForASpare(t *testing.T) {
 	for name, c := range map[string]struct {
 		layout

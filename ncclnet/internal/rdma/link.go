@@ -154,7 +154,8 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 	for _, r := range l.Regions {
 		fault = cmp.Or(fault, l.equip(next, r))
 	}
-	if fault != nil && !next.explains(fault) {
+	// GPU memory may have come since the survey. The next one leaves far NICs out.
+	if fault != nil && !next.explains(fault) && !errors.Is(fault, errFar) {
 		return fmt.Errorf("moving to another NIC: %w", fault)
 	}
 	lanes := next.lanes(l.Settings.IB.AdaptiveRouting)

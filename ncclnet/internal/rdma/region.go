@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -9,6 +10,8 @@ import (
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
 )
+
+var errFar = errors.New("is not under the same PCI switch")
 
 // Register implements [comm.Transport].
 func (l *link) Register(r *comm.Region) error {
@@ -39,7 +42,7 @@ func (l *link) Register(r *comm.Region) error {
 func (l *link) equip(ps path, r *comm.Region) error {
 	for _, p := range ps {
 		if r.Memory.GPU && !l.near(p.nic) {
-			return fmt.Errorf("cannot use %s: %s does not reach the peer, and %s, which does, is not under the same PCI switch; check the rails, and NCCL_CROSS_NIC=0", r.Memory, l.Device.Name, p.nic.Name)
+			return fmt.Errorf("cannot use %s: %s does not reach the peer, and %s, which does, %w; check the rails, and NCCL_CROSS_NIC=0", r.Memory, l.Device.Name, p.nic.Name, errFar)
 		}
 		if _, err := r.Lease.On(p.nic.PD); err != nil {
 			return err
