@@ -53,6 +53,19 @@ func ConfigFromEnv() (c Config, err error) {
 	return c, ErrNoLauncher
 }
 
+// RankIn returns the rank that a launcher has set among another process's NAME=value pairs, or -1.
+func RankIn(environ []string) int {
+	for _, l := range launchers {
+		for _, pair := range environ {
+			name, value, _ := strings.Cut(pair, "=")
+			if rank, err := strconv.Atoi(value); name == l.rank && err == nil && rank >= 0 {
+				return rank
+			}
+		}
+	}
+	return -1
+}
+
 func rendezvousOf(job, size string) (string, error) {
 	host := os.Getenv("MASTER_ADDR")
 	if host == "" && os.Getenv("OMPI_COMM_WORLD_LOCAL_SIZE") == size {

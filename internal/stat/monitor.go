@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"fmt"
 	"math/rand/v2"
 	"os"
 	"slices"
@@ -65,7 +64,7 @@ func Start(s *settings.Settings, t settings.Transport, l *ledger.Ledger, log log
 	m.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
 	if s.Stat {
 		var err error
-		if m.listener, err = sock.ListenLocal(l, fmt.Sprintf("%s%d/%d/%08x", SocketPrefix, os.Geteuid(), os.Getpid(), rand.Uint32())); err != nil {
+		if m.listener, err = sock.ListenLocal(l, Socket{os.Geteuid(), os.Getpid(), rand.Uint32()}.String()); err != nil {
 			log.Warnf("keel stat will not see this process: %v", err)
 		} else {
 			m.tasks.Go(func() { m.serve(ctx) })
@@ -148,7 +147,7 @@ func (m *Monitor) serve(ctx context.Context) {
 			continue
 		}
 		// A reader that is refused or too slow sees a report that is cut short.
-		if uid, err := c.PeerUser(); err == nil && (uid == os.Geteuid() || uid == 0) && c.SetDeadline(time.Now().Add(replyTimeout)) == nil {
+		if uid, err := c.PeerUser(); err == nil && MayRead(uid, os.Geteuid()) && c.SetDeadline(time.Now().Add(replyTimeout)) == nil {
 			text, _ := json.Marshal(m.Report())
 			_ = c.Until(ctx, func() error { return c.WriteAll(text) })
 		}

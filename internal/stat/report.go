@@ -3,9 +3,7 @@
 // The data path keeps counts and reads no clock. Ages come from sampling them.
 package stat
 
-// SocketPrefix starts the name of each instance's abstract Unix socket. The rest
-// is "uid/pid/nonce". Connecting yields one [Report] as JSON.
-const SocketPrefix = "keel-stat/"
+import "fmt"
 
 // Report is an instance at one moment.
 type Report struct {
@@ -42,4 +40,12 @@ type Flow struct {
 	OldestSeconds float64 `json:"oldest_seconds"`
 	// Finished changes whenever the oldest request does.
 	Finished uint64 `json:"-"`
+}
+
+// Name tells the flow from the others of its instance.
+func (f *Flow) Name() string {
+	if f.Rank < 0 {
+		return fmt.Sprint(f.ID)
+	}
+	return fmt.Sprint(f.ID, "/", f.Rank)
 }
