@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"slices"
@@ -50,14 +51,17 @@ func nicDevices(nics []*fabric.NIC) (devices []*Device) {
 	return devices
 }
 
+// InterfaceSpeed returns a link's rate in Mbit/s, or 0 if it does not say.
+func InterfaceSpeed(sysfs, name string) int {
+	text, _ := os.ReadFile(filepath.Join(sysfs, "class/net", name, "speed")) // virtual links have none
+	speed, _ := strconv.Atoi(strings.TrimSpace(string(text)))
+	return max(speed, 0)
+}
+
 func interfaceDevices(interfaces []sock.Interface, sysfs string) (devices []*Device) {
 	for index, i := range interfaces {
 		dir := filepath.Join(sysfs, "class/net", i.Name)
-		text, _ := os.ReadFile(filepath.Join(dir, "speed")) // virtual links have none
-		speed, _ := strconv.Atoi(strings.TrimSpace(string(text)))
-		if speed <= 0 {
-			speed = unknownSpeed
-		}
+		speed := cmp.Or(InterfaceSpeed(sysfs, i.Name), unknownSpeed)
 		devices = append(devices, &Device{
 			Name: i.Name, PCIPath: fabric.PCIPath(dir), GUID: uint64(index), Speed: speed, Rail: settings.Unset, Plane: settings.Unset,
 			MaxComms: socketComms, MaxRecvs: 1, MaxMessage: maxMessage, Members: []int{index}, Interface: index,
