@@ -42,6 +42,7 @@ func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 		return nil, err
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.tasks.Go(c.patrol)
 	return c, nil
 }
 
