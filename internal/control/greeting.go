@@ -54,10 +54,12 @@ func (a *answer) Code(c *wire.Coder) {
 	a.From.Code(c)
 }
 
-func greet(c *sock.Conn, m wire.Message) error {
+func greeting(m wire.Message) []byte {
 	body := wire.Encode(m)
-	return c.WriteAll(append(binary.LittleEndian.AppendUint16(stamp(), uint16(len(body))), body...))
+	return append(binary.LittleEndian.AppendUint16(stamp(), uint16(len(body))), body...)
 }
+
+func greet(c *sock.Conn, m wire.Message) error { return c.WriteAll(greeting(m)) }
 
 // readGreeting reads exactly one greeting.
 func readGreeting(r io.Reader, m wire.Message) error {

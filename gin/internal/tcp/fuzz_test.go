@@ -1,0 +1,164 @@
+package tcp
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"io"
+	"slices"
+	"testing"
+	"time"
+
+	"keel/gin/internal/engine"
+	"keel/internal/cmem"
+	"keel/internal/control"
+	"keel/internal/core"
+	"keel/internal/errs"
+	"keel/internal/gate"
+	"keel/internal/ledger"
+	"keel/internal/sock"
+	"keel/internal/task"
+	"keel/internal/wire"
+	"keel/verbs"
+)
+
+const (
+	// The window lies at this offset of a block that is aligned to its size. The rest is a guard.
+	windowAt, windowSize, blockSize = 256, 256, 1 << 16
+	// In inputs this stands for the upper six bytes of the block's address.
+	placeholder  = "WINDOW"
+	longestInput = 8 << 10
+)
+
+func must(t testing.TB, err error) {
+	if t.Helper(); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// bench is an instance and a guarded window.
+type bench struct {
+	*core.Instance
+	block  []byte
+	window verbs.Memory
+}
+
+func newBench(f *testing.F) *bench {
+	in, err := core.Open(map[string]string{"NCCL_SOCKET_IFNAME": "lo", "NCCL_KEEL_TRANSPORT": "tcp"}, new(ledger.Ledger), nil)
+	must(f, err)
+	pages, err := cmem.Map(nil, 2*blockSize)
+	must(f, err)
+	f.Cleanup(func() { must(f, errs.Join(in.Close(), cmem.Unmap(nil, pages))) })
+	block := pages[-cmem.AddrOfBytes(pages)%blockSize:][:blockSize]
+	return &bench{in, block, verbs.Memory{Addr: cmem.AddrOf(&block[windowAt]), Size: windowSize}}
+}
+
+// serve returns the handle of a peer that writes data on a stream, and says no more.
+func (b *bench) serve(t *testing.T, data []byte) control.Handle {
+	tasks := task.Group{Panicked: func(err error) { t.Error(err) }}
+	h, err := b.Node.Serve(control.Service{Stream: func(s control.Stream) {
+		tasks.Go(func() {
+			defer s.Close()
+			if s.Welcome() == nil && s.WriteAll(data[:min(len(data), longestInput)]) == nil {
+				// Closing with bytes unread would reset the stream under the reader.
+				s.StopWriting()
+				_, _ = io.Copy(io.Discard, s)
+			}
+		})
+	}}, 0)
+	must(t, err)
+	t.Cleanup(func() {
+		b.Node.Withdraw(h.Token)
+		tasks.Wait()
+	})
+	return h
+}
+
+// checkGuards checks that only some bytes of the window were written.
+func (b *bench) checkGuards(t *testing.T, size int) {
+	clear(b.block[windowAt:][:size])
+	if bytes.Count(b.block, []byte{0}) != blockSize {
+		clear(b.block)
+		t.Error("memory outside the window was written")
+	}
+}
+
+func FuzzRequests(f *testing.F) {
+	at := cmem.Addr(binary.LittleEndian.Uint64([]byte("\x00\x00"+placeholder))) + windowAt
+	var script []byte
+	for _, r := range []request{
+		{kind: gate.Put, key: 1, at: at, size: 16, signals: 1, signalKey: 1, signalAt: at + 16, value: 1},
+		{kind: gate.Get, key: 1, at: at, size: windowSize},
+		{kind: gate.Put, key: 1, at: at + windowSize - 8, size: 16},
+		{kind: gate.Put, signals: 1, signalKey: 1, signalAt: at + windowSize, value: 1},
+		{kind: gate.Put, key: 1, at: at + 8, size: 1<<64 - 4},
+	} {
+		one := slices.Clone(cmem.BytesOf(&r))
+		if r.kind == gate.Put {
+			one = append(one, bytes.Repeat([]byte{1}, int(min(r.size, 16)))...)
+		}
+		script = append(script, one...)
+		f.Add(one)
+	}
+	f.Add(script)
+	b := newBench(f)
+	var d Domain
+	_, err := d.Expose(b.window, engine.Shared, nil, new(gate.Remote))
+	must(f, err)
+	upper := binary.LittleEndian.AppendUint64(nil, uint64(b.window.Addr))[2:]
+	f.Fuzz(func(t *testing.T, data []byte) {
+		conn, err := b.Node.DialStream(t.Context(), b.serve(t, bytes.ReplaceAll(data, []byte(placeholder), upper)), 0)
+		must(t, err)
+		defer conn.Close()
+		if err := d.serve(conn); sock.Local(err) {
+			t.Error(err)
+		}
+		b.checkGuards(t, windowSize)
+	})
+}
+
+func FuzzReplies(f *testing.F) {
+	const size = 100
+	encode := func(kind replyKind, n uint64) []byte { return cmem.BytesOf(&reply{kind, n}) }
+	f.Add(slices.Concat(encode(replyDone, 1), encode(replyData, size), bytes.Repeat([]byte{1}, size), encode(replyDone, 1)))
+	f.Add(slices.Concat(encode(replyDone, 1), encode(replyData, size+1), bytes.Repeat([]byte{1}, size+1)))
+	f.Add(encode(replyData, size))
+	f.Add(encode(replyDone, 1<<63))
+	f.Add(encode(replyRefused, 0))
+	b := newBench(f)
+	window, err := cmem.New[gate.Window](nil)
+	must(f, err)
+	remote, err := cmem.New[gate.Remote](nil)
+	must(f, err)
+	f.Cleanup(func() {
+		cmem.Free(nil, window)
+		cmem.Free(nil, remote)
+	})
+	*window, *remote = gate.Window{Addr: b.window.Addr, Size: windowSize, Remotes: remote}, gate.Remote{Size: windowSize}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		g, err := gate.NewContext(nil, nil, 0, 1, 1, true)
+		must(t, err)
+		defer g.Free()
+		c, err := new(Domain).NewContext(&engine.Spec{Instance: b.Instance, Device: b.Devices()[0], Gate: g, Ranks: 1, Indices: 1, Tallies: make([]engine.Tally, 1)})
+		must(t, err)
+		defer c.Close()
+		g.Anchor().Handler, g.Lanes[0].Peer = c, 1
+		peer := b.serve(t, data)
+		must(t, c.Connect(ctx, 0, wire.Encode(&peer)))
+		var ops []*gate.Op
+		for _, kind := range []gate.Kind{gate.Put, gate.Get, gate.Put} {
+			op, err := g.Issue(0, 0, kind, &gate.Transfer{Local: gate.Place{Window: window}, Remote: gate.Place{Window: window}, Size: size}, false, true)
+			must(t, err)
+			ops = append(ops, op)
+		}
+		for _, op := range ops {
+			must(t, task.Poll(ctx, func() (bool, error) { return op.Pending.Load() == 0, g.Progress() }))
+			if err := g.Reap(op); err != nil && errs.ClassOf(err) != errs.Remote {
+				t.Error(err)
+			}
+		}
+		b.checkGuards(t, size)
+	})
+}
