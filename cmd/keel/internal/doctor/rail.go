@@ -1,0 +1,177 @@
+package doctor
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"keel/cmd/keel/internal/pipe"
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/settings"
+	"keel/internal/task"
+	"keel/internal/undo"
+	"keel/ncclnet"
+)
+
+// probeSize is many packets at any MTU.
+const probeSize = 256 << 10
+
+var probe = sync.OnceValue(func() []byte {
+	b := make([]byte, probeSize)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
+	return b
+})
+
+// rail is an instance of the network with one port. If it had more, Keel would
+// move a failing connection to another, and hide the fault.
+type rail struct {
+	net      *ncclnet.Net
+	listener *ncclnet.Listener
+	payload  []byte
+	timeout  time.Duration
+	// err says why it could not be opened.
+	err error
+}
+
+// rails has a rail for each of [host.rails]. They answer probes until they are closed.
+type rails struct {
+	all  []*rail
+	undo undo.Stack
+}
+
+func openRails(h *host, env settings.Env, timeout time.Duration) *rails {
+	rs := &rails{}
+	ctx, stop := context.WithCancel(context.Background())
+	var servers sync.WaitGroup
+	for _, p := range h.rails() {
+		r := &rail{timeout: timeout}
+		rs.all = append(rs.all, r)
+		alone := with(env, p.alone[0], p.alone[1], "NCCL_KEEL_TRANSPORT", h.Transport, "NCCL_KEEL_RECOVERY_TIMEOUT", "0", "NCCL_KEEL_SETUP_TIMEOUT", "0")
+		if r.err = r.open(alone, &rs.undo); r.err == nil {
+			servers.Go(func() { r.serve(ctx, &servers) })
+		}
+	}
+	rs.undo.Do(func() {
+		stop()
+		servers.Wait()
+	})
+	return rs
+}
+
+// close comes after the verdict, which an error in releasing would not change.
+func (rs *rails) close() { _ = rs.undo.Run() }
+
+func (r *rail) open(env settings.Env, release *undo.Stack) (err error) {
+	if r.payload, err = cmem.Map(nil, probeSize); err != nil {
+		return err
+	}
+	release.Push(func() error { return cmem.Unmap(nil, r.payload) })
+	copy(r.payload, probe())
+	if r.net, err = ncclnet.Open(ncclnet.Options{Env: env}); err != nil {
+		return err
+	}
+	release.Push(r.net.Close)
+	r.listener, err = r.net.Listen(0)
+	return err
+}
+
+// handle returns where to send probes, or nil.
+func (r *rail) handle() *ncclnet.Handle {
+	if r.err != nil {
+		return nil
+	}
+	return new(r.listener.Handle())
+}
+
+func (r *rail) serve(ctx context.Context, servers *sync.WaitGroup) {
+	for ctx.Err() == nil {
+		// A connection that fails here fails at its sender too, who reports it.
+		if receiver, err := pipe.Accept(ctx, r.listener); err == nil {
+			servers.Go(func() { answer(ctx, receiver) })
+		}
+	}
+}
+
+// answer closes the connection in good order only if the probe has arrived intact.
+func answer(ctx context.Context, receiver *ncclnet.Receiver) {
+	buffer, err := cmem.Map(nil, probeSize)
+	if err == nil {
+		defer func() { _ = cmem.Unmap(nil, buffer) }()
+		err = receive(ctx, receiver, buffer)
+	}
+	if err != nil {
+		receiver.Abort(err)
+	}
+	_ = receiver.Close()
+}
+
+func receive(ctx context.Context, receiver *ncclnet.Receiver, buffer []byte) error {
+	end, err := pipe.Receiving(receiver, buffer)
+	if err == nil {
+		err = pipe.Move(ctx, pipe.Transfer{End: end, Bytes: buffer})
+	}
+	if err == nil && !bytes.Equal(buffer, probe()) {
+		return errors.New("the data arrived corrupted; replace the cable or the NIC")
+	}
+	return err
+}
+
+// try sends a probe, and returns nil once the receiver has checked it.
+func (r *rail) try(ctx context.Context, to *ncclnet.Handle) (err error) {
+	if r.err != nil {
+		return r.err
+	} else if to == nil {
+		return errors.New("the peer could not open its port")
+	}
+	ctx, cancel := task.Timeout(ctx, r.timeout, fmt.Errorf("no answer within %s", r.timeout))
+	defer cancel()
+	end, err := pipe.Dial(ctx, r.net, 0, *to, r.payload)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errs.Join(err, end.Close()) }()
+	if err := pipe.Move(ctx, pipe.Transfer{End: end, Bytes: r.payload}); err != nil {
+		return err
+	}
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-end.Done():
+	}
+	if err := end.Err(); !errors.Is(err, ncclnet.ErrPeerClosed) {
+		return err
+	}
+	return nil
+}
+
+// tryLocally has each port send to itself.
+func (rs *rails) tryLocally(ctx context.Context, h *host) {
+	failures := make([]error, len(rs.all))
+	inParallel(len(rs.all), func(i int) { failures[i] = rs.all[i].try(ctx, rs.all[i].handle()) })
+	for i, p := range h.rails() {
+		if p.Test = "ok"; failures[i] != nil {
+			p.Test = "failed"
+			h.Findings.adopt(fault, "transfer", fmt.Sprintf("%s cannot send data to itself: %v", p.Name, failures[i]),
+				"Check its address, the firewall and dmesg, or leave it out of "+p.alone[0]+".")
+		}
+	}
+}
+
+// inParallel overlaps the waits for dead paths, within a bound on connections and locked memory.
+func inParallel(n int, f func(i int)) {
+	slots := make(chan struct{}, 32)
+	var all sync.WaitGroup
+	for i := range n {
+		slots <- struct{}{}
+		all.Go(func() {
+			f(i)
+			<-slots
+		})
+	}
+	all.Wait()
+}

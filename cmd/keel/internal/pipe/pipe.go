@@ -1,0 +1,118 @@
+// Package pipe moves bytes over two-sided connections as NCCL does, in slices with
+// several in flight, and waits for them.
+package pipe
+
+import (
+	"context"
+	"fmt"
+
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/task"
+	"keel/ncclnet"
+	"keel/verbs"
+)
+
+const (
+	sliceSize = 512 << 10
+	inFlight  = 8
+)
+
+// End is one end of a connection, with the memory that it may move.
+type End struct {
+	*ncclnet.Conn
+	region *ncclnet.Region
+	post   func(ncclnet.Buffer) (*ncclnet.Request, error)
+}
+
+func newEnd(c *ncclnet.Conn, memory []byte, post func(ncclnet.Buffer) (*ncclnet.Request, error)) (*End, error) {
+	region, err := c.Register(verbs.Memory{Addr: cmem.AddrOfBytes(memory), Size: uint64(len(memory))})
+	if err != nil {
+		return nil, err
+	}
+	return &End{c, region, post}, nil
+}
+
+// Dial returns a sending end. The memory must come from [cmem.Map].
+func Dial(ctx context.Context, net *ncclnet.Net, device int, to ncclnet.Handle, memory []byte) (*End, error) {
+	s, err := net.Dial(device, to, ncclnet.DialOptions{})
+	if err != nil {
+		return nil, err
+	}
+	var end *End
+	if err = task.Poll(ctx, s.Connected); err == nil {
+		end, err = newEnd(&s.Conn, memory, s.Send)
+	}
+	if err != nil {
+		return nil, errs.Join(err, s.Close())
+	}
+	return end, nil
+}
+
+// Accept waits for a connection.
+func Accept(ctx context.Context, l *ncclnet.Listener) (r *ncclnet.Receiver, err error) {
+	err = task.Poll(ctx, func() (_ bool, err error) {
+		r, err = l.Accept()
+		return r != nil, err
+	})
+	return r, err
+}
+
+// Receiving makes r an end. The memory must come from [cmem.Map].
+func Receiving(r *ncclnet.Receiver, memory []byte) (*End, error) {
+	return newEnd(&r.Conn, memory, func(b ncclnet.Buffer) (*ncclnet.Request, error) { return r.Receive(b) })
+}
+
+// Transfer is bytes to send or to receive, as many as at the other end.
+type Transfer struct {
+	End   *End
+	Bytes []byte
+
+	requests         [inFlight]*ncclnet.Request
+	posted, finished int
+}
+
+// advance reports whether anything happened.
+func (t *Transfer) advance() (moved bool, err error) {
+	for len(t.Bytes) > 0 && t.posted-t.finished < inFlight {
+		size := min(len(t.Bytes), sliceSize)
+		r, err := t.End.post(ncclnet.Buffer{Addr: cmem.AddrOfBytes(t.Bytes), Size: size, Region: t.End.region})
+		if err != nil {
+			return moved, err
+		} else if r == nil {
+			break
+		}
+		t.requests[t.posted%inFlight], t.Bytes, moved = r, t.Bytes[size:], true
+		t.posted++
+	}
+	for ; t.finished < t.posted; t.finished++ {
+		if done, err := t.requests[t.finished%inFlight].Test(nil); !done || err != nil {
+			return moved, err
+		}
+		moved = true
+	}
+	return moved, nil
+}
+
+// Move carries out the transfers together. After an error their ends are to be closed.
+func Move(ctx context.Context, transfers ...Transfer) error {
+	// Each step begins a new wait, so that a long transfer never makes Spin sleep.
+	for busy := true; busy; {
+		err := task.Spin(ctx, func() (anyMoved bool, _ error) {
+			busy = false
+			for i := range transfers {
+				t := &transfers[i]
+				moved, err := t.advance()
+				if err != nil {
+					return false, fmt.Errorf("moving data: %w", err)
+				}
+				anyMoved, busy = anyMoved || moved, busy || len(t.Bytes) > 0 || t.finished < t.posted
+			}
+			return anyMoved || !busy, nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

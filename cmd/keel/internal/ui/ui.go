@@ -1,0 +1,169 @@
+// Package ui writes results to standard output, and warnings and progress to standard error.
+package ui
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"unicode"
+	"unicode/utf8"
+
+	"golang.org/x/term"
+)
+
+// ErrReported is a failure that the output has already explained.
+var ErrReported = errors.New("failed")
+
+// UsageError is a command line that cannot be carried out.
+type UsageError string
+
+func (e UsageError) Error() string { return string(e) }
+
+const (
+	bold, red, green, yellow, faint = "1", "1;31", "32", "33", "2"
+
+	eraseLine   = "\r\x1b[K"
+	eraseScreen = "\x1b[H\x1b[2J"
+)
+
+// styles gives each word of status one colour in every table.
+var styles = map[string]string{
+	"ok": green, "chosen": green, "rejected": faint, "closed": faint,
+	"warning": yellow, "suspect": yellow, "recovering": yellow, "rerouted": yellow,
+	"error": red, "failed": red, "FAIL": red,
+}
+
+// Output is the command's two streams. Any goroutine may use it.
+type Output struct {
+	JSON bool
+
+	colour, screen, progress bool
+
+	mu      sync.Mutex
+	pending bool // a line of progress is showing
+	err     error
+}
+
+// New returns the output. colour is "auto", "always" or "never".
+func New(asJSON bool, colour string) *Output {
+	terminal := func(f *os.File) bool { return term.IsTerminal(int(f.Fd())) && os.Getenv("TERM") != "dumb" }
+	o := &Output{JSON: asJSON, screen: terminal(os.Stdout) && !asJSON}
+	o.progress = o.screen && terminal(os.Stderr)
+	o.colour = colour == "always" || colour == "auto" && o.screen && os.Getenv("NO_COLOR") == ""
+	return o
+}
+
+func (o *Output) write(to *os.File, text string, progress bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.pending {
+		_, _ = os.Stderr.WriteString(eraseLine)
+	}
+	o.pending = progress
+	if _, err := to.WriteString(text); to == os.Stdout {
+		o.err = cmp.Or(o.err, err)
+	}
+}
+
+// Write puts b on standard output as it is. Close reports a failure.
+func (o *Output) Write(b []byte) (int, error) {
+	o.write(os.Stdout, string(b), false)
+	return len(b), nil
+}
+
+// Close ends the progress line, and returns the first error in writing results.
+func (o *Output) Close() error {
+	o.write(os.Stderr, "", false)
+	return o.err
+}
+
+// Result prints value as one line of JSON if that was asked for, and otherwise calls text.
+func (o *Output) Result(value any, text func()) error {
+	if !o.JSON {
+		text()
+		return nil
+	}
+	encoder := json.NewEncoder(o)
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(value)
+}
+
+// visible spells out control characters: much of what is printed comes from files and peers.
+func visible(text string) string {
+	var b strings.Builder
+	for _, r := range strings.ReplaceAll(text, "\n", "; ") {
+		if unicode.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return b.String()
+}
+
+func (o *Output) paint(style, text string) string {
+	if !o.colour || style == "" {
+		return text
+	}
+	return "\x1b[" + style + "m" + text + "\x1b[0m"
+}
+
+// Linef prints a line of results.
+func (o *Output) Linef(format string, args ...any) {
+	o.write(os.Stdout, visible(fmt.Sprintf(format, args...))+"\n", false)
+}
+
+// Headingf begins a section.
+func (o *Output) Headingf(format string, args ...any) {
+	o.write(os.Stdout, "\n"+o.paint(bold, visible(fmt.Sprintf(format, args...)))+"\n", false)
+}
+
+// Warnf prints a line on standard error.
+func (o *Output) Warnf(format string, args ...any) {
+	o.write(os.Stderr, "keel: "+visible(fmt.Sprintf(format, args...))+"\n", false)
+}
+
+// Progressf shows a short line on a terminal until the next output.
+func (o *Output) Progressf(format string, args ...any) {
+	if o.progress {
+		o.write(os.Stderr, visible(fmt.Sprintf(format, args...)), true)
+	}
+}
+
+// NewPage clears a terminal.
+func (o *Output) NewPage() {
+	if o.screen {
+		o.write(os.Stdout, eraseScreen, false)
+	}
+}
+
+// Table prints indented rows in columns. A row's last cell does not widen its column.
+func (o *Output) Table(rows [][]string) {
+	widths := map[int]int{}
+	for _, row := range rows {
+		for i, cell := range row[:len(row)-1] {
+			widths[i] = max(widths[i], utf8.RuneCountInString(visible(cell)))
+		}
+	}
+	for _, row := range rows {
+		var line strings.Builder
+		for i, cell := range row {
+			cell = visible(cell)
+			line.WriteString("  " + o.paint(styles[cell], cell) + strings.Repeat(" ", max(widths[i]-utf8.RuneCountInString(cell), 0)))
+		}
+		o.write(os.Stdout, strings.TrimRight(line.String(), " ")+"\n", false)
+	}
+}
+
+// Count returns such as "1 error" or "2 errors".
+func Count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}

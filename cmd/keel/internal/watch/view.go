@@ -1,0 +1,187 @@
+package watch
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"keel/cmd/keel/internal/ui"
+	"keel/internal/stat"
+)
+
+// longWait is the age from which a request is worth pointing at.
+const longWait = time.Second
+
+type view struct {
+	Time      time.Time  `json:"time"`
+	Processes []*process `json:"processes"`
+}
+
+// process sums up the instances in one process.
+type process struct {
+	PID        int              `json:"pid"`
+	Rank       int              `json:"rank"`
+	Host       string           `json:"host"`
+	Release    string           `json:"release"`
+	Transport  string           `json:"transport"`
+	Error      string           `json:"error,omitempty"`
+	Errors     uint64           `json:"errors"`
+	Recoveries uint64           `json:"recoveries"`
+	Ledger     map[string]int64 `json:"ledger"`
+	Links      []*link          `json:"links"`
+}
+
+type route struct {
+	Peer    string `json:"peer"`
+	Kind    string `json:"kind"`
+	NIC     string `json:"nic"`
+	PeerNIC string `json:"peer_nic"`
+	State   string `json:"state"`
+}
+
+// link sums up the flows that have the same route and state.
+type link struct {
+	route
+	Flows             int     `json:"flows"`
+	Bytes             uint64  `json:"bytes"`
+	BytesPerSecond    float64 `json:"bytes_per_second"`
+	RequestsPerSecond float64 `json:"requests_per_second"`
+	Pending           uint64  `json:"pending"`
+	OldestSeconds     float64 `json:"oldest_seconds"`
+	Recoveries        uint64  `json:"recoveries"`
+	Error             string  `json:"error,omitempty"`
+}
+
+// compare returns the later sample, with rates since the earlier.
+func compare(before, now []*instance) *view {
+	v := &view{Time: time.Now(), Processes: []*process{}}
+	for _, in := range now {
+		i := slices.IndexFunc(v.Processes, func(p *process) bool { return p.PID == in.socket.PID })
+		if i < 0 {
+			i, v.Processes = len(v.Processes), append(v.Processes, &process{PID: in.socket.PID, Rank: in.rank, Ledger: map[string]int64{}, Links: []*link{}})
+		}
+		earlier := in
+		if j := slices.IndexFunc(before, func(b *instance) bool { return b.socket == in.socket && b.err == nil }); j >= 0 {
+			earlier = before[j]
+		}
+		v.Processes[i].add(earlier, in)
+	}
+	return v
+}
+
+func (p *process) add(earlier, in *instance) {
+	if in.err != nil {
+		p.Error = in.err.Error()
+		return
+	}
+	r := &in.report
+	p.Host, p.Release, p.Transport, p.Errors, p.Recoveries = r.Host, r.Release, r.Transport, p.Errors+r.Errors, p.Recoveries+r.Recoveries
+	for kind, n := range r.Ledger {
+		p.Ledger[kind] += n
+	}
+	old := map[string]stat.Flow{}
+	for _, f := range earlier.report.Flows {
+		old[f.Name()] = f
+	}
+	links := map[route]*link{}
+	for _, l := range p.Links {
+		links[l.route] = l
+	}
+	for _, f := range r.Flows {
+		key := route{f.Peer, f.Kind, f.NIC, f.PeerNIC, f.State}
+		l := links[key]
+		if l == nil {
+			l = &link{route: key}
+			links[key], p.Links = l, append(p.Links, l)
+		}
+		l.Flows, l.Bytes, l.Pending, l.Recoveries = l.Flows+1, l.Bytes+f.Bytes, l.Pending+f.Pending, l.Recoveries+f.Recoveries
+		l.OldestSeconds, l.Error = max(l.OldestSeconds, f.OldestSeconds), cmp.Or(l.Error, f.Error)
+		if was, seconds := old[f.Name()], in.at.Sub(earlier.at).Seconds(); seconds > 0 {
+			l.BytesPerSecond += float64(f.Bytes-min(was.Bytes, f.Bytes)) / seconds
+			l.RequestsPerSecond += float64(f.Requests-min(was.Requests, f.Requests)) / seconds
+		}
+	}
+	slices.SortStableFunc(p.Links, func(a, b *link) int {
+		return cmp.Or(cmp.Compare(a.Peer, b.Peer), cmp.Compare(a.NIC, b.NIC), cmp.Compare(a.Kind, b.Kind))
+	})
+}
+
+func (p *process) String() string {
+	if p.Rank < 0 {
+		return fmt.Sprintf("pid %d", p.PID)
+	}
+	return fmt.Sprintf("rank %d (pid %d)", p.Rank, p.PID)
+}
+
+func (l *link) age() time.Duration {
+	return time.Duration(l.OldestSeconds * float64(time.Second)).Round(100 * time.Millisecond)
+}
+
+func (v *view) print(out *ui.Output) {
+	out.Linef("%s, processes using Keel: %d", v.Time.Format(time.TimeOnly), len(v.Processes))
+	for _, p := range v.Processes {
+		if p.Error == "" {
+			p.print(out)
+		}
+	}
+	if verdicts := v.verdicts(); len(verdicts) > 0 {
+		out.Headingf("Needs attention")
+		out.Table(verdicts)
+	} else if len(v.Processes) > 0 {
+		out.Headingf("No link has failed, and no request has waited for %s", longWait)
+	}
+}
+
+func (p *process) print(out *ui.Output) {
+	out.Headingf("%s on %s: Keel %s over %s, errors %d, recoveries %d", p, p.Host, p.Release, p.Transport, p.Errors, p.Recoveries)
+	rows := [][]string{{"PEER", "KIND", "NIC", "PEER'S NIC", "FLOWS", "BYTES", "BYTES/S", "REQUESTS/S", "PENDING", "OLDEST", "RECOVERIES", "STATE"}}
+	for _, l := range p.Links {
+		oldest := "-"
+		if l.Pending > 0 {
+			oldest = l.age().String()
+		}
+		rows = append(rows, []string{l.Peer, l.Kind, l.NIC, l.PeerNIC, fmt.Sprint(l.Flows), humanize.Bytes(l.Bytes), humanize.Bytes(uint64(l.BytesPerSecond)),
+			fmt.Sprintf("%.0f", l.RequestsPerSecond), fmt.Sprint(l.Pending), oldest, fmt.Sprint(l.Recoveries), l.State})
+	}
+	if len(p.Links) > 0 {
+		out.Table(rows)
+	}
+	var held []string
+	for _, kind := range slices.Sorted(maps.Keys(p.Ledger)) {
+		held = append(held, fmt.Sprint(kind, " ", p.Ledger[kind]))
+	}
+	out.Linef("  Ledger: %s", strings.Join(held, ", "))
+}
+
+// verdicts puts causes before their likely effects: silent processes, troubled links, and then each process's longest wait.
+func (v *view) verdicts() [][]string {
+	var silent, troubled, waiting [][]string
+	for _, p := range v.Processes {
+		if p.Error != "" {
+			silent = append(silent, []string{"error", fmt.Sprintf("%s: %s", p, p.Error)})
+		}
+		longest := &link{}
+		for _, l := range p.Links {
+			if !slices.Contains([]string{"ok", "closed", "connecting"}, l.State) {
+				troubled = append(troubled, []string{l.State, strings.TrimSuffix(fmt.Sprintf("%s, %s: %s", p, l.describe(), l.Error), ": ")})
+			}
+			if l.OldestSeconds > longest.OldestSeconds {
+				longest = l
+			}
+		}
+		if longest.age() >= longWait {
+			waiting = append(waiting, []string{"waiting", fmt.Sprintf("%s, for %s, %s", p, longest.age(), longest.describe())})
+		}
+	}
+	return slices.Concat(silent, troubled, waiting)
+}
+
+func (l *link) describe() string {
+	verb := cmp.Or(map[string]string{"send": "sending to", "receive": "receiving from"}[l.Kind], l.Kind+" to")
+	return fmt.Sprintf("%s %s (%s here, %s there)", verb, l.Peer, l.NIC, l.PeerNIC)
+}
