@@ -3,7 +3,8 @@
 // A call from C into Go costs as much as half a message, so the gate does what
 // needs no decision and enters Go once for a batch. Each connection or context
 // has one owner word. Whoever holds it, the gate or a goroutine, may touch
-// the structs of this package and whatever its [Handler] touches.
+// the structs of this package and whatever its [Handler] touches. Only posting does
+// without it: the driving thread adds to a ring, which the owner reads.
 //
 // The atomics here are the standard library's, which have the layout of C's words.
 package gate

@@ -123,7 +123,7 @@ struct keel_net {
   uint32_t *sizes;
   uint32_t kind, paused, max_width, max_size;
   uint32_t posted, submitted, done, tested;
-  uint32_t position, unfilled, width, flushes;
+  uint32_t position, done_position, filled, width, flushes, unused;
   struct keel_message *flush, *filling[KEEL_GROUP];
   struct keel_group groups[KEEL_WINDOW];
 };
@@ -161,7 +161,7 @@ struct keel_lane {
   struct keel_op *oldest, *waiting, *newest;
   struct keel_lane *link;
   uint32_t listed, status, slots, nic;
-  uint32_t held_ops, held_bytes, peer, index;
+  uint32_t peer, index, unused[2];
 };
 
 struct keel_rma {
@@ -170,6 +170,9 @@ struct keel_rma {
   uint64_t team;
   uint32_t indices, ranks, unflushed, faulted;
   uint32_t budgets[KEEL_NICS];
+  uint32_t staged_in, staged_out;
+  uint64_t held_bytes;
+  struct keel_op *staged[KEEL_EAGER_OPS];
 };
 
 // Whether this is the child of a fork, where Go cannot run.
@@ -183,7 +186,6 @@ void keel_net_advance(struct keel_net *c);
 void keel_net_submit(struct keel_net *c);
 void keel_net_flush(struct keel_net *c, struct keel_message *m);
 void keel_rma_poll(struct keel_rma *c);
-void keel_rma_submit(struct keel_rma *c);
 void keel_lane_retire(struct keel_rma *c, struct keel_lane *lane, uint32_t ops);
 
 // For the thread that drives a connection or context.

@@ -53,6 +53,20 @@ int keel_reject(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64
   return reason >= KEEL_OVERSIZE ? keel_report(h, LOAD(h->status)) : (int)h->detail[0];
 }
 
+int keel_fail(struct keel_head *h, uint32_t class) {
+  lock(h);
+  keel_report(h, class);
+  unlock(h);
+  return (int)class;
+}
+
+int keel_refuse(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c) {
+  lock(h);
+  int class = keel_reject(h, reason, a, b, c);
+  unlock(h);
+  return class;
+}
+
 // An entry costs 100 ns while the runtime is awake and 3 to 7 us once it has gone
 // to sleep, which takes it 20 us. The interval varies so that the connections of
 // one thread do not all take their turn in the same pass.

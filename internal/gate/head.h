@@ -15,6 +15,11 @@ void keelEnter(struct keel_head *h, int event);
 void keel_ring(struct keel_head *h, enum keel_event event);
 int keel_report(struct keel_head *h, uint32_t class);
 int keel_reject(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c);
+
+// These take it.
+int keel_fail(struct keel_head *h, uint32_t class);
+int keel_refuse(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c);
+
 void keel_warm(struct keel_head *h);
 
 // Gives way to a goroutine that is waiting, which a spinning caller would starve.
@@ -30,7 +35,7 @@ static inline void lock(struct keel_head *h) {
 
 static inline void unlock(struct keel_head *h) { STORE(h->owner, 0); }
 
-// Counts a call that found nothing to do.
+// Counts a call of the driving thread that found nothing to do.
 static inline void idle(struct keel_head *h) {
   if (RARELY(h->warm-- == 0)) keel_warm(h);
 }
@@ -55,8 +60,9 @@ static inline void give_back(struct keel_head *h, struct keel_request *r) {
   STORE(h->returned, h->returned + 1);
 }
 
-// Polls every CQ. retire reports whether a successful completion was expected.
-static inline __attribute__((always_inline)) void poll_cqs(struct keel_head *h,
+// Polls every CQ, and reports whether any had something. retire reports whether a
+// successful completion was expected.
+static inline __attribute__((always_inline)) bool poll_cqs(struct keel_head *h,
                                                            bool (*retire)(struct keel_head *, const struct ibv_wc *)) {
   enum { BATCH = 16 };
   struct ibv_wc wcs[BATCH];
@@ -83,7 +89,7 @@ static inline __attribute__((always_inline)) void poll_cqs(struct keel_head *h,
       }
     }
   }
-  if (!found) idle(h);
+  return found;
 }
 
 #endif

@@ -56,12 +56,13 @@ static inline void advance(struct keel_net *c) {
       if (c->kind == KEEL_SEND) STORE(m->r.pending, 0);
     }
     if (c->kind == KEEL_RECEIVE) STORE(g->first->r.pending, 0);
+    c->done_position += g->width;
     STORE(c->head.bytes, c->head.bytes + bytes);
   }
 }
 
 static inline void submit(struct keel_net *c) {
-  if (c->submitted == c->posted || c->paused || LOAD(c->head.status)) return;
+  if (c->submitted == LOAD(c->posted) || c->paused || LOAD(c->head.status)) return;
   keel_ring(&c->head, KEEL_SUBMIT);
 }
 
@@ -70,7 +71,7 @@ static inline void progress(struct keel_net *c) {
     keelEnter(&c->head, KEEL_POLL);
   } else {
     submit(c);
-    poll_cqs(&c->head, retire);
+    if (!poll_cqs(&c->head, retire)) idle(&c->head);
   }
   advance(c);
 }
@@ -93,24 +94,39 @@ void keel_net_poll(struct keel_net *c) {
 // is bound to follow, and what is posted meanwhile can leave together then.
 static inline bool caught_up(const struct keel_net *c) { return c->tested == LOAD(c->submitted); }
 
+// What is left waiting because a goroutine has the lock leaves with the next test.
+static inline void try_submit(struct keel_net *c) {
+  if (RARELY(!try_lock(&c->head))) return;
+  submit(c);
+  unlock(&c->head);
+}
+
+// Posting takes no lock, which would cost as much as all the rest of it. Only the
+// driving thread posts, and a group belongs to others once posted counts it.
+
 static inline int check_region(struct keel_net *c, const struct keel_region *region, uint64_t addr, uint64_t size) {
   if (size == 0 || (!region && c->head.software)) return KEEL_OK;
-  if (RARELY(!region || region->net != c)) return keel_reject(&c->head, KEEL_FOREIGN_REGION, addr, size, 0);
+  if (RARELY(!region || region->net != c)) return keel_refuse(&c->head, KEEL_FOREIGN_REGION, addr, size, 0);
   if (RARELY(!within(addr - region->addr, size, region->size)))
-    return keel_reject(&c->head, KEEL_OUTSIDE_REGION, addr, size, (uintptr_t)region);
+    return keel_refuse(&c->head, KEEL_OUTSIDE_REGION, addr, size, (uintptr_t)region);
   return KEEL_OK;
 }
 
-// Returns KEEL_OK and sets *room if a call may post.
-static inline int admit(struct keel_net *c, enum keel_kind kind, uint32_t requests, bool *room) {
+static inline int admit(struct keel_net *c, enum keel_kind kind) {
+  if (RARELY(keel_forked)) return KEEL_USAGE;
   uint32_t status = LOAD(c->head.status);
-  *room = false;
-  if (RARELY(status)) return keel_report(&c->head, status);
-  if (RARELY(c->kind != kind)) return keel_reject(&c->head, KEEL_WRONG_END, 0, 0, 0);
-  if (RARELY(c->posted - c->done == KEEL_WINDOW)) progress(c);
-  *room = c->posted - c->done < KEEL_WINDOW &&
-          c->head.taken - c->head.returned - c->flushes + requests <= KEEL_WINDOW * c->max_width;
-  return KEEL_OK;
+  if (RARELY(status)) return keel_fail(&c->head, status);
+  return RARELY(c->kind != kind) ? keel_refuse(&c->head, KEEL_WRONG_END, 0, 0, 0) : KEEL_OK;
+}
+
+static inline bool has_room(struct keel_net *c, uint32_t requests) {
+  if (RARELY(c->posted - LOAD(c->done) == KEEL_WINDOW)) {
+    if (!try_lock(&c->head)) return false;
+    progress(c);
+    unlock(&c->head);
+    if (c->posted - LOAD(c->done) == KEEL_WINDOW) return false;
+  }
+  return c->head.taken - c->head.returned - c->flushes + requests <= KEEL_WINDOW * c->max_width;
 }
 
 static inline struct keel_message *new_message(struct keel_net *c, enum keel_kind kind, void *data, uint64_t size, int tag,
@@ -129,75 +145,71 @@ static inline void push(struct keel_net *c, struct keel_message **members, uint3
   *group_at(c, c->posted) = (struct keel_group){.first = members[0], .position = c->position, .width = width};
   c->position += width;
   STORE(c->posted, c->posted + 1);
-  if (urgent || caught_up(c)) submit(c);
+  if (urgent || caught_up(c)) try_submit(c);
 }
 
-// Returns the first unfilled buffer with this tag in the oldest group, or -1.
+static inline const struct keel_credit *credit_of(const struct keel_net *c, uint32_t member) {
+  return &c->credits[(c->position + member) % KEEL_CREDITS];
+}
+
+// Returns the first unfilled buffer with this tag in the oldest group, or -1. A credit
+// that recovery reissues meanwhile keeps all that is read here.
 static inline int match(struct keel_net *c, int tag) {
-  if (!c->unfilled) {
+  if (!c->filled) {
     if (!arrived(c, c->position)) return -1;
-    uint32_t width = c->credits[c->position % KEEL_CREDITS].width;
-    if (width - 1 >= KEEL_GROUP) return -1;
-    for (uint32_t i = 1; i < width; i++)
+    c->width = credit_of(c, 0)->width;
+    if (c->width - 1 >= KEEL_GROUP) return -1;
+    for (uint32_t i = 1; i < c->width; i++)
       if (!arrived(c, c->position + i)) return -1;
-    c->width = width;
-    c->unfilled = (1u << width) - 1;
   }
-  for (uint32_t left = c->unfilled; left; left &= left - 1) {
-    int i = __builtin_ctz(left);
-    if (c->credits[(c->position + (uint32_t)i) % KEEL_CREDITS].tag == tag) return i;
-  }
+  for (uint32_t i = 0; i < c->width; i++)
+    if (!(c->filled >> i & 1) && credit_of(c, i)->tag == tag) return (int)i;
   return -1;
-}
-
-static inline int isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
-                        struct keel_message **request) {
-  bool room;
-  int class = admit(c, KEEL_SEND, 1, &room);
-  if (RARELY(class || !room)) return class;
-  if (RARELY(size > c->max_size)) return keel_reject(&c->head, KEEL_TOO_LARGE, size, c->max_size, 0);
-  if (RARELY(class = check_region(c, region, (uintptr_t)data, size))) return class;
-  if (c->head.software) {
-    *request = new_message(c, KEEL_SEND, data, size, tag, region);
-    push(c, request, 1, size > KEEL_EAGER_BYTES);
-    return KEEL_OK;
-  }
-  int i = c->paused ? -1 : match(c, tag);
-  if (i < 0) {
-    idle(&c->head);
-    return KEEL_OK;
-  }
-  uint32_t limit = c->credits[(c->position + (uint32_t)i) % KEEL_CREDITS].size;
-  if (RARELY(size > limit)) return keel_reject(&c->head, KEEL_OVERSIZE, size, limit, (uint64_t)tag);
-  *request = c->filling[i] = new_message(c, KEEL_SEND, data, size, tag, region);
-  if ((c->unfilled &= ~(1u << i))) return KEEL_OK;
-  for (uint32_t other = 0; other < c->width; other++)
-    if (c->filling[other]->size > size) size = c->filling[other]->size;
-  push(c, c->filling, c->width, size > KEEL_EAGER_BYTES);
-  return KEEL_OK;
 }
 
 int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
                struct keel_message **request) {
   *request = NULL;
-  if (RARELY(keel_forked)) return KEEL_USAGE;
-  if (RARELY(!try_lock(&c->head))) return KEEL_OK;
-  int class = isend(c, data, size, tag, region, request);
-  unlock(&c->head);
-  return class;
+  int class = admit(c, KEEL_SEND);
+  if (RARELY(class)) return class;
+  if (RARELY(size > c->max_size)) return keel_refuse(&c->head, KEEL_TOO_LARGE, size, c->max_size, 0);
+  if (RARELY((class = check_region(c, region, (uintptr_t)data, size)) || !has_room(c, 1))) return class;
+  if (c->head.software) {
+    *request = new_message(c, KEEL_SEND, data, size, tag, region);
+    push(c, request, 1, size > KEEL_EAGER_BYTES);
+    return KEEL_OK;
+  }
+  int i = match(c, tag);
+  if (i < 0) {
+    idle(&c->head);
+    return KEEL_OK;
+  }
+  uint32_t room = credit_of(c, (uint32_t)i)->size, filled = c->filled | 1u << i;
+  if (RARELY(size > room)) return keel_refuse(&c->head, KEEL_OVERSIZE, size, room, 0);
+  *request = c->filling[i] = new_message(c, KEEL_SEND, data, size, tag, region);
+  if (filled + 1 != 1u << c->width) {
+    STORE(c->filled, filled);
+    return KEEL_OK;
+  }
+  for (uint32_t other = 0; other < c->width; other++)
+    if (c->filling[other]->size > size) size = c->filling[other]->size;
+  push(c, c->filling, c->width, size > KEEL_EAGER_BYTES);
+  STORE(c->filled, 0);
+  return KEEL_OK;
 }
 
-static inline int irecv(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags,
-                        struct keel_region **regions, struct keel_message **request) {
-  if (RARELY((uint32_t)n - 1 >= c->max_width)) return keel_reject(&c->head, KEEL_BAD_COUNT, (uint64_t)n, c->max_width, 0);
-  bool room;
-  int class = admit(c, KEEL_RECEIVE, (uint32_t)n, &room);
-  if (RARELY(class || !room)) return class;
+int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags,
+               struct keel_region **regions, struct keel_message **request) {
+  *request = NULL;
+  int class = admit(c, KEEL_RECEIVE);
+  if (RARELY(class)) return class;
+  if (RARELY((uint32_t)n - 1 >= c->max_width)) return keel_refuse(&c->head, KEEL_BAD_COUNT, (uint64_t)n, c->max_width, 0);
   for (int i = 0; i < n; i++)
     if (RARELY(class = check_region(c, regions ? regions[i] : NULL, (uintptr_t)data[i], sizes[i] > 0))) return class;
+  if (RARELY(!has_room(c, (uint32_t)n))) return KEEL_OK;
   struct keel_message *members[KEEL_GROUP];
   for (int i = 0; i < n; i++) {
-    // NCCL offers more room than it has registered, and never fills it.
+    // NCCL may offer more room than it has registered, and never fills it.
     struct keel_region *region = regions ? regions[i] : NULL;
     uint64_t size = sizes[i] < INT32_MAX ? sizes[i] : INT32_MAX;
     if (size && region && size > region->addr + region->size - (uintptr_t)data[i])
@@ -209,26 +221,6 @@ static inline int irecv(struct keel_net *c, int n, void **data, const size_t *si
   return KEEL_OK;
 }
 
-int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags,
-               struct keel_region **regions, struct keel_message **request) {
-  *request = NULL;
-  if (RARELY(keel_forked)) return KEEL_USAGE;
-  if (RARELY(!try_lock(&c->head))) return KEEL_OK;
-  int class = irecv(c, n, data, sizes, tags, regions, request);
-  unlock(&c->head);
-  return class;
-}
-
-static int iflush(struct keel_net *c, void *data, struct keel_region *region, struct keel_message **request) {
-  if (c->kind != KEEL_RECEIVE) return keel_reject(&c->head, KEEL_WRONG_END, 0, 0, 0);
-  if (c->flushes == KEEL_WINDOW) return keel_reject(&c->head, KEEL_TOO_MANY_FLUSHES, KEEL_WINDOW, 0, 0);
-  int class = check_region(c, region, (uintptr_t)data, 1);
-  if (class) return class;
-  c->flushes++;
-  keel_net_flush(c, *request = new_message(c, KEEL_READBACK, data, 1, 0, region));
-  return KEEL_OK;
-}
-
 // One read behind the last write flushes them all. A NULL request means
 // finished, so this call waits for the lock.
 int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct keel_region **regions,
@@ -237,10 +229,14 @@ int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct
   if (RARELY(keel_forked)) return KEEL_USAGE;
   while (--n >= 0 && !(sizes[n] > 0 && regions && regions[n] && regions[n]->needs_flush)) continue;
   if (n < 0) return KEEL_OK;
+  if (c->flushes == KEEL_WINDOW) return keel_refuse(&c->head, KEEL_TOO_MANY_FLUSHES, KEEL_WINDOW, 0, 0);
+  int class = check_region(c, regions[n], (uintptr_t)data[n], 1);
+  if (class) return class;
   lock(&c->head);
-  int class = iflush(c, data[n], regions[n], request);
+  c->flushes++;
+  keel_net_flush(c, *request = new_message(c, KEEL_READBACK, data[n], 1, 0, regions[n]));
   unlock(&c->head);
-  return class;
+  return KEEL_OK;
 }
 
 int keel_test(struct keel_message *m, int *done, int *sizes) {
@@ -277,9 +273,6 @@ int keel_test(struct keel_message *m, int *done, int *sizes) {
     give_back(h, &m->r);
   }
   *done = 1;
-  if (c->tested != c->posted && caught_up(c) && try_lock(h)) {
-    submit(c);
-    unlock(h);
-  }
+  if (c->tested != c->posted && caught_up(c)) try_submit(c);
   return KEEL_OK;
 }

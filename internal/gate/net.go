@@ -101,10 +101,13 @@ type Credit struct {
 // Seal makes the credit valid at this position only. A NIC may write its bytes in
 // any order, so the stamp covers them all.
 func (c *Credit) Seal(position uint32) {
-	w := (*[7]uint64)(unsafe.Pointer(c))
+	keys := (*[4]uint64)(unsafe.Pointer(&c.RKeys))
+	// The narrow fields were stored just now, and a wide load would wait for them.
+	room := uint64(c.Size) ^ uint64(uint32(c.Tag))<<32
+	shape := uint64(c.Width) ^ uint64(c.FirstLane)<<8 ^ uint64(c.Lanes)<<16
 	rotate := bits.RotateLeft64
-	c.stamp = rotate((uint64(position)|1<<32)*0x9e3779b97f4a7c15, 63) ^ rotate(w[0], 54) ^ rotate(w[1], 45) ^
-		rotate(w[2], 36) ^ rotate(w[3], 27) ^ rotate(w[4], 18) ^ rotate(w[5], 9) ^ w[6]
+	c.stamp = rotate((uint64(position)|1<<32)*0x9e3779b97f4a7c15, 63) ^ rotate(uint64(c.Addr), 54) ^ rotate(room, 45) ^
+		rotate(keys[0], 36) ^ rotate(keys[1], 27) ^ rotate(keys[2], 18) ^ rotate(keys[3], 9) ^ shape
 }
 
 // Group is one receive, or the sends that fill it.
@@ -124,7 +127,7 @@ type Net struct {
 	Credits *[Credits]Credit
 	Sizes   *[Credits + MaxGroup]uint32
 	kind    uint32
-	// Paused, if 1, stops submitting and the claiming of credits.
+	// Paused, if 1, stops submitting.
 	Paused   uint32
 	maxWidth uint32
 	MaxSize  uint32
@@ -134,7 +137,11 @@ type Net struct {
 	Done      atomic.Uint32
 	tested    uint32
 
-	position, unfilled, width, flushes uint32
+	// These count buffers: those posted, and those done.
+	position, donePosition uint32
+	// filled has a bit for each send that waits for the rest of its group.
+	filled            atomic.Uint32
+	width, flushes, _ uint32
 	// Flush is the request of a [Flush] event.
 	Flush   *Message
 	filling [MaxGroup]*Message
@@ -170,7 +177,7 @@ func NewNet(l *ledger.Ledger, log logging.Func, kind Kind, software bool) (*Net,
 	}
 	n.Posted.Store(Origin)
 	n.Done.Store(Origin)
-	n.Submitted, n.tested, n.position = Origin, Origin, Origin
+	n.Submitted, n.tested, n.position, n.donePosition = Origin, Origin, Origin, Origin
 	for i := len(block.messages) - 1; i >= 0; i-- {
 		n.addFree(&block.messages[i].Request)
 	}
@@ -215,10 +222,8 @@ func (n *Net) Advance() { C.keel_net_advance(n.c()) }
 // Rewind makes every unfinished group wait to be submitted again, and returns the
 // position of the first. It needs the lock.
 func (n *Net) Rewind() (position uint32) {
-	if n.Submitted = n.Done.Load(); n.Submitted == n.Posted.Load() {
-		return n.position
-	}
-	return n.Group(n.Submitted).Position
+	n.Submitted = n.Done.Load()
+	return n.donePosition
 }
 
 // Reflush raises a [Flush] event for each unfinished flush. It needs the lock.
@@ -230,16 +235,17 @@ func (n *Net) Reflush() {
 
 // Unfinished yields every buffer that the transport may still touch. It needs the lock.
 func (n *Net) Unfinished(yield func(*Message) bool) {
+	// Posting goes on meanwhile. A send leaves filled only after its group is counted.
+	for filled := n.filled.Load(); filled != 0; filled &= filled - 1 {
+		if !yield(n.filling[bits.TrailingZeros32(filled)]) {
+			return
+		}
+	}
 	for seq := n.Done.Load(); seq != n.Posted.Load(); seq++ {
 		for m := n.Group(seq).First; m != nil; m = m.Next() {
 			if !yield(m) {
 				return
 			}
-		}
-	}
-	for i := range n.width {
-		if n.unfilled != 0 && n.unfilled&(1<<i) == 0 && !yield(n.filling[i]) {
-			return
 		}
 	}
 	for m := range n.Flushes {

@@ -88,12 +88,12 @@ type Lane struct {
 	link                    *Lane
 	listed, status          uint32
 	// Slots is the room in the send queue, which is on the member NIC.
-	Slots, NIC         uint32
-	heldOps, heldBytes uint32
+	Slots, NIC uint32
 	// Peer is 1 if the lane may be used.
 	Peer uint32
 	// Index is the lane's position.
 	Index uint32
+	_     [2]uint32
 }
 
 // Failed reports whether the lane has failed.
@@ -112,6 +112,10 @@ type RMA struct {
 	faulted   atomic.Uint32
 	// Budgets is the room in each NIC's CQ.
 	Budgets [MaxNICs]uint32
+	// staged holds what has been posted and is not yet in its lane.
+	stagedIn, stagedOut uint32
+	heldBytes           uint64
+	staged              [C.KEEL_EAGER_OPS]*Op
 }
 
 var (
@@ -192,7 +196,7 @@ func (c *Context) LaneOf(id uint64) *Lane { return &c.Lanes[id>>32] }
 func (r *RMA) Listed() *Lane {
 	l := r.listed
 	if l != nil {
-		r.listed, l.listed, l.heldOps, l.heldBytes = l.link, 0, 0, 0
+		r.listed, l.listed = l.link, 0
 	}
 	return l
 }
@@ -209,11 +213,8 @@ func (r *RMA) Retire(l *Lane, ops int) {
 	C.keel_lane_retire(r.c(), (*C.struct_keel_lane)(unsafe.Pointer(l)), C.uint32_t(ops))
 }
 
-// Poll retires what has completed. It needs the lock.
+// Poll brings the lanes up to date, and retires what has completed. It needs the lock.
 func (r *RMA) Poll() { C.keel_rma_poll(r.c()) }
-
-// Submit submits what is waiting. It needs the lock.
-func (r *RMA) Submit() { C.keel_rma_submit(r.c()) }
 
 // FailLane fails the lane's operations, present and future. Unless it is quiet,
 // the context also shows as faulted. It needs the lock.
