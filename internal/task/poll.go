@@ -10,24 +10,23 @@ import (
 // do, so a wait begins by yielding. Set-up waits for a peer that is either already
 // there or far behind; transfers take a while even when all is well.
 const (
-	setupSpin    = 100 * time.Microsecond
-	transferSpin = time.Millisecond
-	maxPause     = time.Millisecond
+	setupSpin, setupPause       = 100 * time.Microsecond, 10 * time.Millisecond
+	transferSpin, transferPause = time.Millisecond, time.Millisecond
 )
 
 // Poll calls check until it reports done or fails, or ctx ends. It pauses for
 // an eighth of the time waited so far, so that a long wait costs little CPU
 // and a short one little delay.
 func Poll(ctx context.Context, check func() (done bool, err error)) error {
-	return poll(ctx, setupSpin, check)
+	return poll(ctx, setupSpin, setupPause, check)
 }
 
-// Spin is Poll for the data path: it goes on for longer before it first sleeps.
+// Spin is Poll for the data path: it goes on for longer before it first sleeps, and sleeps less.
 func Spin(ctx context.Context, check func() (done bool, err error)) error {
-	return poll(ctx, transferSpin, check)
+	return poll(ctx, transferSpin, transferPause, check)
 }
 
-func poll(ctx context.Context, spin time.Duration, check func() (bool, error)) error {
+func poll(ctx context.Context, spin, maxPause time.Duration, check func() (bool, error)) error {
 	var start time.Time
 	for {
 		if done, err := check(); done || err != nil {

@@ -65,7 +65,7 @@ func TestPollBacksOff(t *testing.T) {
 			time.Sleep(time.Microsecond) // the bubble's clock stands still otherwise
 			return time.Since(start) >= time.Second, nil
 		})
-		if late := time.Since(start) - time.Second; err != nil || checks > 1200 || late > 2*time.Millisecond {
+		if late := time.Since(start) - time.Second; err != nil || checks > 300 || late > 11*time.Millisecond {
 			t.Errorf("got %v after %d checks, %v late", err, checks, late)
 		}
 	})
