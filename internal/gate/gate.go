@@ -181,6 +181,9 @@ type Anchor struct {
 	// OnFail, if set, is called once, after the sticky error is set. It must not block.
 	OnFail func()
 
+	// Quiet leaves the logging of the sticky error to the gate's user.
+	Quiet atomic.Bool
+
 	head *Head
 	log  logging.Func
 	pin  runtime.Pinner
@@ -254,6 +257,9 @@ func (a *Anchor) reject(err error) {
 }
 
 func (a *Anchor) report() {
+	if a.Quiet.Load() {
+		return
+	}
 	a.mu.Lock()
 	err := a.first
 	a.mu.Unlock()
