@@ -46,3 +46,12 @@ func TestJoin(t *testing.T) {
 		t.Errorf("got %q", err)
 	}
 }
+
+func TestJoinKeepsTheClassOfTheFirstError(t *testing.T) {
+	cleanup := errs.Remote.Errorf("in clean-up")
+	for first, want := range map[error]errs.Class{io.EOF: errs.System, errs.Usage.Errorf("misuse"): errs.Usage} {
+		if got := errs.ClassOf(fmt.Errorf("wrapped: %w", errs.Join(first, cleanup))); got != want {
+			t.Errorf("%v: got class %v, want %v", first, got, want)
+		}
+	}
+}
