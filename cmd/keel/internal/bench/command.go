@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/alecthomas/kong"
 	"github.com/dustin/go-humanize"
 	"github.com/prometheus/procfs"
 
@@ -40,7 +41,7 @@ type Plan struct {
 type Command struct {
 	Plan   `embed:""`
 	Ranks  int    `name:"np" placeholder:"N" help:"Run this many ranks here; also spelt -np. Without it, the rank comes from mpirun, srun or torchrun, or else 2 run here."`
-	Device int    `help:"The NIC or interface, by its number in keel doctor."`
+	Device int    `placeholder:"N" help:"The NIC or interface, by its number in keel doctor."`
 	Plot   string `placeholder:"FILE" help:"Draw time and bandwidth in a .png, .svg or .pdf file."`
 }
 
@@ -55,8 +56,13 @@ func (*Command) Help() string {
 // size is a number of bytes.
 type size int
 
-func (s *size) UnmarshalText(text []byte) error {
-	number, unit := strings.TrimSuffix(strings.TrimSuffix(strings.ToUpper(string(text)), "IB"), "B"), 1.0
+// Decode is called by the parser.
+func (s *size) Decode(c *kong.DecodeContext) error {
+	var text string
+	if err := c.Scan.PopValueInto("size", &text); err != nil {
+		return err
+	}
+	number, unit := strings.TrimSuffix(strings.TrimSuffix(strings.ToUpper(text), "IB"), "B"), 1.0
 	for i, suffix := range []string{"K", "M", "G"} {
 		if rest, ok := strings.CutSuffix(number, suffix); ok {
 			number, unit = rest, math.Pow(1024, float64(i+1))
@@ -70,8 +76,6 @@ func (s *size) UnmarshalText(text []byte) error {
 	*s = size(n)
 	return nil
 }
-
-func (s size) MarshalText() ([]byte, error) { return []byte(strconv.Itoa(int(s))), nil }
 
 // Validate is called by the parser.
 func (c *Command) Validate() error {
