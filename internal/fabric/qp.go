@@ -98,6 +98,8 @@ func (q *QP) Negotiate(theirs verbs.ECE) (err error) {
 	return q.SetECE(theirs)
 }
 
+var errNoRoute = errors.New("check that the two ports are on one network, and the GID index")
+
 // Connect joins q, whose port has the address local, to a peer's queue pair.
 func (q *QP) Connect(ctx context.Context, local, remote Address, peer Endpoint, class Class) error {
 	f := q.NIC.fabric
@@ -125,6 +127,10 @@ func (q *QP) Connect(ctx context.Context, local, remote Address, peer Endpoint, 
 		if err == nil {
 			return nil
 		}
+		// The kernel's routing answers so for some pairs of addresses, and for a GID that has just gone.
+		if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.ENOENT) {
+			err = fmt.Errorf("%w; %w", err, errNoRoute)
+		}
 		err = fmt.Errorf("connecting %s QP %d to %s QP %d: %w", local, q.Number, remote, peer.QP, err)
 		if !errors.Is(err, unix.ETIMEDOUT) || attempt > ib.ModifyRetries || task.Sleep(ctx, time.Duration(attempt*ib.ModifyPauseMillis)*time.Millisecond) != nil {
 			return err
@@ -145,7 +151,7 @@ func subnet(g verbs.GID) uint16 { return binary.BigEndian.Uint16(g.Raw[6:]) }
 // as opposed to this host being unable to make a queue pair. The kernel answers EIO
 // for a device that it has removed.
 func Unreachable(err error) bool {
-	for _, cause := range []error{errDown, unix.ETIMEDOUT, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV, unix.ENODATA, unix.EIO} {
+	for _, cause := range []error{errDown, errNoRoute, unix.ETIMEDOUT, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV, unix.ENODATA, unix.EIO} {
 		if errors.Is(err, cause) {
 			return true
 		}

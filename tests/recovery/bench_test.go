@@ -8,7 +8,6 @@ import (
 
 // BenchmarkRecovery times a fault, from the moment it can be known to the next delivered message.
 func BenchmarkRecovery(b *testing.B) {
-	const retryExceeded = 12
 	for _, c := range []struct {
 		name  string
 		fault func(*site)

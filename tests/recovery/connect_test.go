@@ -84,6 +84,20 @@ func TestUnresolvedAddress(t *testing.T) {
 	}
 }
 
+// Each of these is a way for the kernel to say that one address has no route to another.
+func TestRefusedRouteIsAvoided(t *testing.T) {
+	for _, errno := range []unix.Errno{unix.EINVAL, unix.EADDRNOTAVAIL, unix.ENOENT, unix.ENODATA, unix.ENETUNREACH, unix.EHOSTUNREACH} {
+		for end, nth := range map[string]int{"Sender": 3, "Receiver": 5} {
+			t.Run(unix.ErrnoName(errno)+"/"+end, func(t *testing.T) {
+				s := newSite(t, layout{rails: true})
+				s.nic.FailCall(simnic.CallFault{Nth: nth, Only: "ibv_modify_qp", Errno: errno})
+				s.connect().prove()
+				s.awaitRoute("a1", "b1")
+			})
+		}
+	}
+}
+
 // A queue pair on which nothing is negotiated keeps its device's options.
 func TestECE(t *testing.T) {
 	for name, c := range map[string]struct {

@@ -1,6 +1,7 @@
 package recovery
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -40,14 +41,46 @@ func TestFlappingPortIsBackedOff(t *testing.T) {
 	}
 }
 
+// As with the default settings, a fault takes several times the delay to notice.
 func TestSilentlyFlappingLinkIsBackedOff(t *testing.T) {
-	st := newSite(t, layout{rails: true, env: env{"NCCL_KEEL_FAILBACK_DELAY": "0.2"}}).connect()
+	const delay, retries, flaps = 10 * time.Millisecond, 60 * time.Millisecond, 6
+	st := newSite(t, layout{rails: true, env: env{"NCCL_KEEL_FAILBACK_DELAY": fmt.Sprint(delay.Seconds())}}).connect()
+	st.nic.SetRetryDelay(retries)
 	var waited time.Duration
-	for range 3 {
+	for range flaps {
 		failed, _ := st.flap(func() { st.nic.Blackhole("a0", 0, true) })
 		waited = time.Since(failed)
 	}
-	st.assert(waited >= 400*time.Millisecond, "after three faults it returned in %v", waited)
+	st.assert(waited >= delay<<(flaps-1), "after %d faults it returned in %v", flaps, waited)
+}
+
+// A bad cable may pass every trial. One fault is forgiven, and the next is not.
+func TestLinkThatFailsAgainIsLeft(t *testing.T) {
+	fused := layout{rails: true, members: [2]int{2, 2}}
+	// A message's work requests are its credit, and then a write on each member.
+	for name, c := range map[string]struct {
+		layout
+		nth  int
+		a, b string
+	}{
+		"Credit":          {layout{rails: true}, 1, "a1", "b1"},
+		"Data":            {layout{rails: true}, 2, "a1", "b1"},
+		"WithBothItsEnds": {layout{}, 2, "a1", "b1"},
+		"FirstMember":     {fused, 1, "a1", "b1"},
+		"SecondMember":    {fused, 3, "a0", "b0"},
+		"UnlessOnlyOne":   {layout{nics: 1}, 2, "a0", "b0"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			st := newSite(t, c.layout).connect()
+			home := st.a.flow()
+			for faults, route := range [][2]string{{home.NIC, home.PeerNIC}, {c.a, c.b}} {
+				st.nic.FailWR(c.nth, retryExceeded)
+				st.plan(shape{receives: 1, size: 4096}).finish()
+				st.await("the move", func() bool { return st.a.flow().Recoveries > uint64(faults) })
+				st.awaitRoute(route[0], route[1])
+			}
+		})
+	}
 }
 
 func TestTrafficStaysAwayFromAPortThatOnlyLooksUp(t *testing.T) {

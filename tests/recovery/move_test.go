@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"keel/ncclnet"
 	"keel/tests/simnic"
 )
 
@@ -97,7 +98,7 @@ func TestNewAddressMovesAnIdleConnection(t *testing.T) {
 	st.nic.SetRetryDelay(time.Hour)
 	st.nic.SetGID("a0", 1, 1, simnic.V2("10.9.9.9"))
 	st.prove()
-	st.assert(len(st.b.logged("moved from.*10.0.0.1.*10.9.9.9")) == 1, "the move does not name both addresses")
+	st.await("a move that names both addresses", func() bool { return len(st.b.logged("moved from.*10.0.0.1.*10.9.9.9")) == 1 })
 }
 
 func TestNearestSpareComesFirst(t *testing.T) {
@@ -122,6 +123,15 @@ func TestFusedDeviceLosesAMemberAndRegainsIt(t *testing.T) {
 	st.prove()
 }
 
+func TestEightMembersFailOneByOne(t *testing.T) {
+	st := newSite(t, layout{nics: 8, rails: true, members: [2]int{8, 8}}).connect()
+	for member := range 7 {
+		st.nic.Cut(simnic.Cut{Nth: 2, Device: fmt.Sprint("a", member), AckOnly: member%2 == 0, PortDown: member%3 == 0})
+		st.prove()
+	}
+	st.awaitRoute("a7", "b7")
+}
+
 func TestGPUBuffersMoveOnlyToNearNICs(t *testing.T) {
 	for _, memory := range []memoryKind{peerMemory, dmaBuf} {
 		t.Run(fmt.Sprint(memory), func(t *testing.T) {
@@ -143,7 +153,7 @@ func TestGPUBuffersMoveOnlyToNearNICs(t *testing.T) {
 			st.assert(st.delivered == delivered, "data moved without a near NIC")
 			st.nic.Heal()
 			st.finish()
-			st.awaitRoute("a0", "b1")
+			st.await("the near NIC", func() bool { return st.b.flow().State == "rerouted" && st.b.flow().NIC == "b1" })
 		})
 	}
 }
@@ -159,6 +169,30 @@ func TestGPUBufferRegisteredDuringAMoveToAFarNIC(t *testing.T) {
 	st.nic.Heal()
 	st.finish()
 	st.awaitRoute("a0", "b0")
+}
+
+func TestGPUBufferRegisteredOnAFarNICWaitsForANearOne(t *testing.T) {
+	away := func(t *testing.T, l layout) *stream {
+		st := newSite(t, l).connect()
+		st.nic.PortDown("a0", 0)
+		st.awaitRoute("a1", "b1")
+		return st.plan(shape{receives: 10, size: 1000})
+	}
+	for _, memory := range []memoryKind{peerMemory, dmaBuf} {
+		t.Run(fmt.Sprint(memory), func(t *testing.T) {
+			st := away(t, layout{rails: true, memory: memory})
+			during(20*time.Millisecond, st.step)
+			st.assert(st.delivered == 0, "data moved without a near NIC")
+			st.nic.Heal()
+			st.finish()
+			st.awaitRoute("a0", "b0")
+		})
+	}
+	t.Run("InVain", func(t *testing.T) {
+		st := away(t, layout{rails: true, memory: peerMemory, env: env{"NCCL_KEEL_RECOVERY_TIMEOUT": "0.1"}})
+		_, err := st.failure()
+		st.says(err, ncclnet.ErrRemote, "same PCI switch", "NCCL_KEEL_RECOVERY_TIMEOUT")
+	})
 }
 
 func TestDescriptorIsKeptOnlyForASpare(t *testing.T) {

@@ -30,7 +30,6 @@ func mishap(st *stream, rng *rand.Rand) {
 	case 3:
 		st.nic.Heal()
 	case 4:
-		const retryExceeded = 12
 		st.nic.FailWR(1+rng.IntN(8), retryExceeded)
 	default:
 		st.nic.Cut(simnic.Cut{Nth: 1 + rng.IntN(12), AckOnly: coin(), AtTarget: coin(), PortDown: coin()})

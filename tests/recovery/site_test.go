@@ -26,6 +26,9 @@ import (
 // patience is how long a wait may take before it counts as a hang.
 const patience = 30 * time.Second
 
+// retryExceeded is the status of a transfer that got no answer.
+const retryExceeded = 12
+
 // scratch holds the sysfs trees that tests share.
 var scratch string
 
@@ -150,7 +153,7 @@ func (s *site) open(name string, members int) *host {
 		}
 	})
 	if members > 1 {
-		h.device = must(h.Fuse([]int{0, 1, 2, 3}[:members]...))(s)
+		h.device = must(h.Fuse([]int{0, 1, 2, 3, 4, 5, 6, 7}[:members]...))(s)
 	}
 	return h
 }

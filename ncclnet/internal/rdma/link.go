@@ -56,6 +56,7 @@ type link struct {
 	// flushless says that this path takes no more flushes.
 	flushless bool
 	trouble   error // the first fault of this path
+	blamed    uint8 // a bit for each pair on which a transfer failed
 }
 
 // prepare acquires what outlives any path.
@@ -174,7 +175,7 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 		}
 		l.path, l.trial, l.wrs, wrs = next, l.path, wrs, l.wrs
 		l.lanes, l.epoch, l.probed = lanes, epoch, time.Time{}
-		l.fenced, l.flushless, l.trouble, l.Gate.Paused = false, false, nil, 0
+		l.fenced, l.flushless, l.trouble, l.blamed, l.Gate.Paused = false, false, nil, 0, 0
 		*l.counters = counters{}
 		l.Gate.SetCQs(cqs)
 		if fault != nil {

@@ -88,7 +88,9 @@ type message struct {
 	Epoch uint32
 	// Fence, in a survey, has the sender stop its path before it replies. In a
 	// report of trouble it says that the path is broken, not just a port down.
-	Fence  bool
+	Fence bool
+	// Blamed, in a report of trouble, has a bit for each pair on which a transfer failed.
+	Blamed uint8
 	Ports  []port
 	Halves []half
 	// Patient, in an offer, allows the retries of NCCL_IB_MQP_RETRY_CNT. They can take
@@ -107,6 +109,7 @@ type message struct {
 func (m *message) Code(c *wire.Coder) {
 	wire.Int(c, &m.Kind)
 	wire.Int(c, &m.Epoch, &m.Delivered)
+	wire.Int(c, &m.Blamed)
 	c.Bool(&m.Fence, &m.Patient, &m.Away)
 	wire.List(c, &m.Ports, maxPorts, (*port).Code)
 	wire.List(c, &m.Halves, gate.MaxNICs, (*half).Code)

@@ -145,6 +145,8 @@ func (p *pair) newFlushQP() (*fabric.QP, error) {
 	return qp, nil
 }
 
+func (p *pair) couple() coupleID { return coupleID{uint8(p.nic.Index), p.senderNIC} }
+
 // outdated reports whether the pair's port is down or has another address now.
 func (p *pair) outdated() bool { return !p.nic.Has(p.address) }
 

@@ -28,7 +28,6 @@ const (
 	repairGrace              = 20 * time.Millisecond
 	firstProof, longestProof = 250 * time.Millisecond, 4 * time.Second
 	firstPause, longestPause = 10 * time.Millisecond, 500 * time.Millisecond
-	fruitlessRepairs         = 3
 )
 
 // Receiver is the end that leads: it chooses, proves and replaces paths.
@@ -40,29 +39,21 @@ type Receiver struct {
 	split   bool
 
 	// These belong to the goroutine in Run.
-	asked, offer uint32 // epochs: the latest, and the trial's
-	homes        int    // how many pairs a whole path has
-	backOff      int
+	asked, offer uint32    // epochs: the latest, and the trial's
+	homes        int       // how many pairs a whole path has
 	review       time.Time // when to look for a better path, or zero
-	moved        time.Time
-	fruitless    fruitless
+	history      history
 
 	// The gate's lock guards these.
 	turn, stripes int
 	writes        uint32
 }
 
-// fruitless counts the repairs since a message was last delivered.
-type fruitless struct {
-	done    uint32
-	repairs int
-	since   time.Time
-}
-
 // NewReceiver returns the transport of a connection that a sender opened with request.
 func NewReceiver(c *comm.Comm, request *Request) *Receiver {
 	ib := &c.Settings.IB
 	r := &Receiver{link: link{Comm: c}, request: request, class: request.Class, split: request.Split || ib.SplitData}
+	r.history.settings = c.Settings
 	r.homes = max(len(c.Device.NICs), len(request.Ports))
 	r.qps = min(max(ib.QPs, int(request.QPs)), gate.MaxLanes/r.homes)
 	// All that this end sends is credits.
@@ -103,7 +94,10 @@ func (r *Receiver) hear(m *message, err error) (*message, error) {
 		return m, err
 	case m.Epoch != r.epoch || r.path == nil:
 	case m.Fence:
-		r.Locked(func() { r.troubled(errs.Remote.Errorf("at the peer, %s", m.Text)) })
+		r.Locked(func() {
+			r.blamed |= m.Blamed
+			r.troubled(errs.Remote.Errorf("at the peer, %s", m.Text))
+		})
 	default:
 		r.portChanged = true
 	}
@@ -186,11 +180,8 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 	if err := r.fence(ctx); err != nil {
 		return err
 	}
-	if r.hopeless(start) {
+	if r.history.broke(start, r.culprits(), r.Gate.Done.Load()); r.history.hopeless(start) {
 		return r.noPath(cause, errors.New("each one passed its trial and then failed; check MTU and flow control on the switches"))
-	}
-	if !r.moved.IsZero() && time.Since(r.moved) < r.Settings.FailbackDelay<<(r.backOff+1) {
-		r.backOff = min(r.backOff+1, fabric.MaxBackOff)
 	}
 	var failed failures
 	for proof, pause := firstProof, firstPause; ; proof, pause = min(2*proof, longestProof), min(2*pause, longestPause) {
@@ -199,7 +190,7 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 		if err != nil {
 			return err
 		}
-		keep, err := r.search(ctx, home, others, patience{repairGrace, proof, start.Add(limit)}, &failed)
+		keep, err := r.searchWarily(ctx, home, others, patience{repairGrace, proof, start.Add(limit)}, &failed)
 		switch {
 		case err != nil:
 			return err
@@ -215,15 +206,16 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 	}
 }
 
-// hopeless reports whether paths keep passing their trial and failing under load.
-func (r *Receiver) hopeless(now time.Time) bool {
-	f, done := &r.fruitless, r.Gate.Done.Load()
-	// A path that has outlived the NIC's retries twice over was not broken from the start.
-	if f.repairs == 0 || f.done != done || now.Sub(r.moved) > 2*r.Settings.IB.RetryTime()+time.Second {
-		*f = fruitless{done: done, since: now}
-	}
-	f.repairs++
-	return f.repairs > fruitlessRepairs && now.Sub(f.since) >= r.Settings.RecoveryTimeout
+// culprits returns the couples of the path on which either end saw a transfer fail.
+func (r *Receiver) culprits() (ids []coupleID) {
+	r.Locked(func() {
+		for i, p := range r.path {
+			if r.blamed&(1<<i) != 0 {
+				ids = append(ids, p.couple())
+			}
+		}
+	})
+	return ids
 }
 
 // improve looks for a better path than one that is away from home or has a port
@@ -253,7 +245,7 @@ func (r *Receiver) improve(ctx context.Context) error {
 	}
 	if keep == nil || cause == nil && len(keep) <= atHome {
 		if cause == nil {
-			r.backOff = min(r.backOff+1, fabric.MaxBackOff)
+			r.history.hesitate()
 		}
 		r.schedule(true)
 		r.abandon()
@@ -272,7 +264,7 @@ func (r *Receiver) improve(ctx context.Context) error {
 // pairOf returns the path's pair on a couple, or nil.
 func (r *Receiver) pairOf(c couple) *pair {
 	for _, p := range r.path {
-		if (coupleID{uint8(p.nic.Index), p.senderNIC}) == c.id() {
+		if p.couple() == c.id() {
 			return p
 		}
 	}
@@ -304,7 +296,7 @@ func changed(before, now fabric.Address) error {
 // schedule sets when to look for a better path, if there may be one.
 func (r *Receiver) schedule(wanted bool) {
 	if r.review = (time.Time{}); wanted {
-		r.review = time.Now().Add(r.Settings.FailbackDelay << r.backOff)
+		r.review = time.Now().Add(r.history.delay())
 	}
 }
 
@@ -349,11 +341,8 @@ func (r *Receiver) commit(keep []byte, cause error, since time.Time) error {
 	if err != nil {
 		return err
 	}
-	if time.Since(r.moved) > r.Settings.FailbackDelay<<(fabric.MaxBackOff+1) {
-		r.backOff = 0
-	}
 	if !first {
-		r.moved = time.Now()
+		r.history.move(time.Now())
 	}
 	r.schedule(m.Away)
 	r.arrive(m.Away, cause, since)

@@ -29,7 +29,7 @@ func (l *link) Register(r *comm.Region) error {
 	switch err := l.equip(l.path, r); {
 	case err == nil:
 		setKeys(l.path, r)
-	case l.Settings.RecoveryTimeout > 0 && l.path.explains(err):
+	case l.Settings.RecoveryTimeout > 0 && (l.path.explains(err) || errors.Is(err, errFar)):
 		// The next path brings the keys and flush queue pairs that this one lacks.
 		l.Locked(func() { l.lost(err) })
 	default:

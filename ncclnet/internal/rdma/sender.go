@@ -76,7 +76,9 @@ func (s *Sender) complain(ctx context.Context) (time.Duration, error) {
 			return 0, s.giveUp(ctx, cause)
 		}
 		s.since, s.cause = time.Now(), cause
-		s.Channel.Send(&message{Kind: kindTrouble, Epoch: s.epoch, Fence: true, Text: cause.Error()})
+		report := &message{Kind: kindTrouble, Epoch: s.epoch, Fence: true, Text: cause.Error()}
+		s.Locked(func() { report.Blamed = s.blamed })
+		s.Channel.Send(report)
 	}
 	if s.since.IsZero() {
 		return 0, nil

@@ -180,3 +180,13 @@ func (r *Receiver) search(ctx context.Context, home, others []couple, wait patie
 	}
 	return nil, nil
 }
+
+// searchWarily is search with the suspects as a last resort.
+func (r *Receiver) searchWarily(ctx context.Context, home, others []couple, wait patience, failed *failures) ([]byte, error) {
+	soundHome, suspectHome := r.history.sift(home)
+	soundOthers, suspectOthers := r.history.sift(others)
+	if keep, err := r.search(ctx, soundHome, soundOthers, wait, failed); len(keep) > 0 || err != nil {
+		return keep, err
+	}
+	return r.search(ctx, suspectHome, suspectOthers, wait, failed)
+}

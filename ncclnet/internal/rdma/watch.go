@@ -66,6 +66,7 @@ func (l *link) badCompletion(wc verbs.Completion) {
 		err := l.Fabric.Failure(wc, what, p.describe(wc.QP), gpu)
 		if wc.Status.BlamesPath() {
 			l.flushless = l.flushless || flush
+			l.blamed |= 1 << l.Gate.FailedCQ()
 			l.troubled(err)
 			return
 		}
