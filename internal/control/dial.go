@@ -43,6 +43,9 @@ type reply struct {
 	conn *sock.Conn
 	peer Peer
 	err  error
+	// waited leaves out the time by which a handshake overran its patience: this
+	// process was paused then, which says nothing of the peer.
+	waited time.Duration
 }
 
 func (n *Node) dial(ctx context.Context, to netip.AddrPort, c call) (r reply) {
@@ -50,7 +53,9 @@ func (n *Node) dial(ctx context.Context, to netip.AddrPort, c call) (r reply) {
 	scope := n.interfaces[max(slices.IndexFunc(n.interfaces, func(i sock.Interface) bool { return i.Addr.Addr().IsLinkLocalUnicast() }), 0)].Index
 	connecting, cancel := task.Timeout(ctx, c.patience, unix.ETIMEDOUT)
 	defer cancel()
+	start := time.Now()
 	conn, err := sock.Dial(connecting, n.ledger, to, scope, c.options)
+	r.waited = min(time.Since(start), c.patience)
 	switch {
 	case errors.Is(err, unix.ECONNREFUSED):
 		err = errRefused
@@ -62,6 +67,7 @@ func (n *Node) dial(ctx context.Context, to netip.AddrPort, c call) (r reply) {
 			return r
 		}
 		_ = conn.Close()
+		r.waited = time.Since(start)
 	}
 	r.err = fmt.Errorf("dialling %s: %w", to, err)
 	return r
@@ -130,7 +136,7 @@ func (n *Node) reach(ctx context.Context, addrs []netip.AddrPort, c call) reply 
 	ctx, cancel := task.Timeout(ctx, s.SetupTimeout, errs.Remote.Errorf("no answer within NCCL_KEEL_SETUP_TIMEOUT (%s)", s.SetupTimeout))
 	defer cancel()
 	c.patience = n.suspicion()
-	start := time.Now()
+	left := s.PeerTimeout
 	for retries, unwelcome := 1, 1; ; {
 		r := n.dialAny(ctx, addrs, c, false)
 		pause := time.Duration(retries*s.Socket.RetryPauseMillis) * time.Millisecond
@@ -140,8 +146,9 @@ func (n *Node) reach(ctx context.Context, addrs []netip.AddrPort, c call) reply 
 		case errors.Is(r.err, errUnwelcome) && unwelcome < unwelcomeAttempts:
 			pause = time.Duration(unwelcome) * unwelcomePause
 			unwelcome++
-		case silent(r.err) && retries <= s.Socket.Retries && time.Since(start)+pause < s.PeerTimeout:
-			c.patience = min(c.patience, s.PeerTimeout-time.Since(start)-pause)
+		case silent(r.err) && retries <= s.Socket.Retries && r.waited+pause < left:
+			left -= r.waited + pause
+			c.patience = min(c.patience, left)
 			retries++
 		case silent(r.err):
 			r.err = errs.Remote.Errorf("%w; check NCCL_SOCKET_IFNAME on both hosts, and the routes and firewalls between them", r.err)
