@@ -85,6 +85,12 @@ func (n *Node) accept(l *sock.Listener) {
 
 // hear reads the hello on c, and hands c on or closes it.
 func (n *Node) hear(c *sock.Conn, listed bool) {
+	admitted := false
+	defer func() {
+		if !admitted {
+			_ = c.Close()
+		}
+	}()
 	var h hello
 	err := c.SetDeadline(time.Now().Add(greetingTimeout))
 	if err == nil {
@@ -96,13 +102,10 @@ func (n *Node) hear(c *sock.Conn, listed bool) {
 	if err == nil {
 		err = c.SetDeadline(time.Time{})
 	}
-	if err == nil && subtle.ConstantTimeCompare(h.Target[:], n.key[:]) == 1 && n.admit(c, &h) {
-		return
-	}
-	if err == nil || errors.Is(err, errs.Usage) {
+	admitted = err == nil && subtle.ConstantTimeCompare(h.Target[:], n.key[:]) == 1 && n.admit(c, &h)
+	if !admitted && (err == nil || errors.Is(err, errs.Usage)) {
 		_ = greet(c, &answer{}) // so that a peer learns of the stale handle, or of our version
 	}
-	_ = c.Close()
 }
 
 // readHello puts c among the waiting greetings before it has to wait.

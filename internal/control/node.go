@@ -95,12 +95,25 @@ func NewNode(s *settings.Settings, l *ledger.Ledger, log logging.Func, interface
 	return n
 }
 
+// panicked ends the node, whose listeners might otherwise take calls that nobody answers.
 func (n *Node) panicked(err error) {
 	n.log.Warnf("%v", err)
+	listeners := n.stop(err)
 	n.deafen(err)
 	for _, s := range n.allSessions() {
 		s.end(&Ending{Err: err})
 	}
+	for _, l := range listeners {
+		_ = l.Close()
+	}
+}
+
+// stop makes sure that nothing new starts, and returns the listeners for the caller to close.
+func (n *Node) stop(cause error) []*sock.Listener {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.cancel(cause)
+	return n.listeners
 }
 
 // Self returns the node as its peers know it.
@@ -125,7 +138,7 @@ func (n *Node) streamOptions() []sock.Option {
 // start listens, unless it does already. It needs n.mu.
 func (n *Node) start() error {
 	if n.ctx.Err() != nil {
-		return errClosed
+		return context.Cause(n.ctx)
 	}
 	if n.listeners != nil {
 		return nil
@@ -231,10 +244,7 @@ func (n *Node) forget(s *session) {
 
 // Close says goodbye to every peer, and waits for none.
 func (n *Node) Close() (err error) {
-	n.mu.Lock()
-	n.cancel(errClosed)
-	listeners := n.listeners
-	n.mu.Unlock()
+	listeners := n.stop(errClosed)
 	for _, s := range n.allSessions() {
 		s.leave()
 	}

@@ -152,16 +152,20 @@ func (s *session) name() string {
 
 // take acts on a frame, unless another link has brought it already.
 func (s *session) take(f frame) error {
-	s.mu.Lock()
-	then, err := s.dispatch(f)
-	if s.received-s.told >= ackEvery {
-		s.send(frameAck, 0, nil)
-	}
-	s.mu.Unlock()
+	then, err := s.receive(f)
 	if then != nil {
 		then()
 	}
 	return err
+}
+
+func (s *session) receive(f frame) (then func(), err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if then, err = s.dispatch(f); s.received-s.told >= ackEvery {
+		s.send(frameAck, 0, nil)
+	}
+	return then, err
 }
 
 // dispatch needs s.mu, and returns what is to be done without it.

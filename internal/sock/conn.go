@@ -275,16 +275,9 @@ func (c *Conn) StopWriting() {
 	_ = c.control(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
 }
 
-// Unanswered returns how long the peer's kernel has been silent although it was asked
-// repeatedly, or 0. That of a process which is only paused or slow to read answers.
+// Unanswered is [FD.Unanswered], or 0 once c is closed.
 func (c *Conn) Unanswered() (d time.Duration) {
-	_ = c.control(func(fd int) error { // a socket that cannot say has an error for its next call
-		info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-		if err == nil && max(info.Retransmits, info.Probes) > 1 {
-			d = time.Duration(info.Last_ack_recv) * time.Millisecond
-		}
-		return err
-	})
+	_ = c.Try(func(fd FD) error { d = fd.Unanswered(); return nil })
 	return d
 }
 

@@ -42,8 +42,23 @@ func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 		return nil, err
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	c.tasks.Go(c.patrol)
+	c.tasks.Go(func() { c.Node.Patrol(c.ctx, c.patrol) })
 	return c, nil
+}
+
+// patrol fails the links to hosts that have fallen silent. The group tells of only its
+// first failure, and of none while another address answers.
+func (c *Context) patrol() {
+	c.Locked(func() {
+		for _, l := range c.busy {
+			if l.stream == nil {
+				continue
+			}
+			if err := c.Node.Stranded(l.conn.Remote.Addr().String(), l.conn.Unanswered()); err != nil {
+				c.fail(l, err)
+			}
+		}
+	})
 }
 
 // deafen ends the context: its origins would otherwise wait for a stream that is never taken.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"sync"
 
 	"keel/internal/cmem"
@@ -103,7 +104,6 @@ func (r *Receiver) turnAway(t control.Token) {
 func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error) {
 	r.mu.Lock()
 	arrivals, deaf := r.arrivals, r.deaf
-	r.arrivals = nil
 	r.mu.Unlock()
 	for _, s := range arrivals {
 		switch {
@@ -122,6 +122,10 @@ func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error
 			r.Tasks.Go(func() { r.dismiss(s.Conn, r.drain(ctx, s.Conn)) })
 		}
 	}
+	// They stay listed until now, so that turnAway closes them after a panic.
+	r.mu.Lock()
+	r.arrivals = slices.Delete(r.arrivals, 0, len(arrivals))
+	r.mu.Unlock()
 	if !started {
 		err = errs.Join(err, deaf)
 	}

@@ -47,6 +47,7 @@ func (s *Sender) Run(ctx context.Context) error {
 	if err := s.connect(ctx); err != nil {
 		return err
 	}
+	s.Tasks.Go(func() { s.Node.Patrol(ctx, s.patrol) })
 	for {
 		switch b, ending, err := s.next(ctx); {
 		case err != nil:
@@ -57,6 +58,22 @@ func (s *Sender) Run(ctx context.Context) error {
 			return comm.Garbled(comm.ErrUnexpected)
 		}
 	}
+}
+
+// patrol notices a silent path under the streams while the control channel has another.
+func (s *Sender) patrol() {
+	s.Locked(func() {
+		if s.main == nil {
+			return
+		}
+		unanswered := s.main.Unanswered()
+		for c := range s.extras {
+			unanswered = max(unanswered, c.Unanswered())
+		}
+		if err := s.Node.Stranded(s.Route.Load().PeerNIC, unanswered); err != nil {
+			s.Fail(err)
+		}
+	})
 }
 
 func (s *Sender) connect(life context.Context) error {
