@@ -120,12 +120,19 @@ func everyPoint(t *testing.T, size int, strike func(points []int) (reached int))
 	t.Logf("%d points", total)
 }
 
+func siteOf(rig harness.Rig) site {
+	if rig.Verbs {
+		return tcpSite().with("NCCL_KEEL_TRANSPORT", "verbs")
+	}
+	return tcpSite()
+}
+
 // onWires runs a test for each part, on the rigs that join processes.
 func onWires(t *testing.T, test func(t *testing.T, w *harness.World, s site, p part, batchSize int)) {
 	rig := harness.Rigs()[0]
-	s, size := tcpSite(), 12
-	if rig.Verbs {
-		s, size = s.with("NCCL_KEEL_TRANSPORT", "verbs"), 4
+	s, size := siteOf(rig), 12
+	if rig.Slow {
+		size = 4
 	}
 	for _, p := range parts {
 		t.Run(rig.Name+"/"+p.name, func(t *testing.T) { test(t, harness.New(t, rig), s, p, size) })
@@ -150,17 +157,17 @@ func TestPauseSweep(t *testing.T) {
 		child := w.Spawn(harness.Options{})
 		everyPoint(t, size, func(points []int) int {
 			b := stage(t, child, s, s, p, points)
-			b.pause(20 * time.Millisecond)
+			child.Pause()
+			time.Sleep(20 * time.Millisecond)
+			b.resume()
 			return b.reached()
 		})
 	})
 }
 
-// pause checks that the jobs end well after their victims were stopped for a while.
-func (b *batch) pause(d time.Duration) {
+// resume checks that the jobs end well once their victims go on.
+func (b *batch) resume() {
 	b.t.Helper()
-	b.child.Pause()
-	time.Sleep(d)
 	b.child.Resume()
 	must(b.t, b.child.Do(&thaw{}))
 	b.expect(time.Time{})

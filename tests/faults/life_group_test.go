@@ -13,30 +13,11 @@ import (
 // With three ranks, a failure has to be passed on.
 var group = life{"group", 3, func(r *rank) error {
 	const size, signalAt = 1000, 3000
-	ctx := r.aborted
-	l, err := r.listen()
+	g, x, w, err := r.enter(pattern(r.id, size))
 	if err != nil {
 		return err
 	}
-	g, err := gin.Connect(ctx, r.net, l, r.handles, r.id)
-	if err != nil {
-		return err
-	}
-	r.undo.Push(g.Close)
-	x, err := g.NewGate(ctx, 1, 1, settings.Unset)
-	if err != nil {
-		return err
-	}
-	r.undo.Push(x.Close)
-	b, m := r.memory(4096)
-	copy(b, pattern(r.id, size))
-	w, err := g.Register(ctx, m, gin.WindowOptions{Strict: true})
-	if err != nil {
-		return err
-	}
-	r.undo.Push(w.Close)
-
-	r.working = true
+	b := w.Gate().Addr.Bytes(windowSize)
 	at := func(offset uint64) gate.Place { return gate.Place{Window: w.Gate(), Offset: offset} }
 	next := (r.id + 1) % g.Size()
 	if err := r.operate(x, next, gate.Put, gate.Transfer{Local: at(0), Remote: at(size), Signal: at(signalAt), Size: size, Value: 1}); err != nil {
@@ -46,7 +27,7 @@ var group = life{"group", 3, func(r *rank) error {
 		return err
 	}
 	r.step()
-	if err := g.Barrier(ctx); err != nil {
+	if err := g.Barrier(r.aborted); err != nil {
 		return err
 	}
 	if !bytes.Equal(b[2*size:3*size], pattern(r.id, size)) || binary.NativeEndian.Uint64(b[signalAt:]) != 1 {
@@ -54,6 +35,32 @@ var group = life{"group", 3, func(r *rank) error {
 	}
 	return nil
 }}
+
+const windowSize = 4096
+
+// enter joins the group, and makes a context and a window that starts with some content.
+func (r *rank) enter(content []byte) (g *gin.Group, x *gin.Gate, w *gin.Window, err error) {
+	l, err := r.listen()
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	if g, err = gin.Connect(r.aborted, r.net, l, r.handles, r.id); err != nil {
+		return nil, nil, nil, err
+	}
+	r.undo.Push(g.Close)
+	if x, err = g.NewGate(r.aborted, 1, 1, settings.Unset); err != nil {
+		return nil, nil, nil, err
+	}
+	r.undo.Push(x.Close)
+	b, m := r.memory(windowSize)
+	copy(b, content)
+	if w, err = g.Register(r.aborted, m, gin.WindowOptions{Strict: true}); err != nil {
+		return nil, nil, nil, err
+	}
+	r.undo.Push(w.Close)
+	r.working = true
+	return g, x, w, nil
+}
 
 func (r *rank) operate(x *gin.Gate, peer int, kind gate.Kind, t gate.Transfer) error {
 	r.step()

@@ -3,6 +3,8 @@ package faults
 import (
 	"bytes"
 	"context"
+	"errors"
+	"fmt"
 	"testing"
 
 	"keel/internal/cmem"
@@ -25,12 +27,17 @@ func (s site) open(t testing.TB) *ncclnet.Net {
 	t.Helper()
 	net, err := ncclnet.Open(ncclnet.Options{Env: s.env})
 	must(t, err)
-	t.Cleanup(func() {
-		if err, held := net.Close(), net.Internals().Ledger.Held(); err != nil || len(held) > 0 {
-			t.Errorf("closing returned %v, and left %v", err, held)
-		}
-	})
+	t.Cleanup(func() { must(t, closeAll(net)) })
 	return net
+}
+
+// closeAll closes an instance, which must then hold nothing.
+func closeAll(net *ncclnet.Net) error {
+	err := net.Close()
+	if held := net.Internals().Ledger.Held(); len(held) > 0 {
+		err = errors.Join(err, fmt.Errorf("leak: the ledger holds %v", held))
+	}
+	return err
 }
 
 // link is both ends of a connection, with a buffer at each.

@@ -1,13 +1,25 @@
 package faults
 
 import (
+	"flag"
+	"fmt"
 	"testing"
 	"time"
 
 	"keel/tests/harness"
 )
 
-func TestMain(m *testing.M) { harness.Main(m) }
+var full = flag.Bool("full", false, "wait out the default NCCL_KEEL_PEER_TIMEOUT, and not a short one")
+
+// only, if a build tag sets it, is the tests to run by default.
+var only string
+
+func TestMain(m *testing.M) {
+	if err := flag.Set("test.run", only); err != nil {
+		panic(err)
+	}
+	harness.Main(m)
+}
 
 const (
 	// promise is how soon Keel reports a death, and finishes a teardown.
@@ -15,6 +27,14 @@ const (
 	// patience is when a wait counts as a hang.
 	patience = 20 * time.Second
 )
+
+// peerTimeout returns the deadline for a silent peer, and the value of its setting.
+func peerTimeout(short time.Duration) (time.Duration, string) {
+	if *full {
+		return time.Minute, ""
+	}
+	return short, fmt.Sprint(short.Seconds())
+}
 
 func must(t testing.TB, err error) {
 	if err != nil {

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Shows that the fault sweep can fail. It takes out one release at a time, in an overlay
-# that leaves the tree as it is, and expects the sweep to report a leak.
+# Shows that the tests of failure can fail. It breaks the product in one place at a time,
+# in an overlay that leaves the tree as it is, and expects a test to say so.
 #
 #   tests/faults/mutate.sh [REGEXP]   only the mutants whose file matches
 set -euo pipefail
@@ -9,7 +9,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 survivors=0 only=${1:-.}
 
-# mutant FILE TEXT REPLACEMENT SUBTESTS
+# mutant FILE TEXT REPLACEMENT PACKAGE TESTS COMPLAINT
 mutant() {
   [[ $1 =~ $only ]] || return 0
   local source
@@ -17,9 +17,9 @@ mutant() {
   [[ $source == *"$2"* ]] || { echo "$1 no longer has: $2" >&2 && exit 2; }
   printf '%s\n' "${source/"$2"/"$3"}" >"$work/mutant.go"
   printf '{"Replace": {"%s": "%s"}}\n' "$PWD/$1" "$work/mutant.go" >"$work/overlay.json"
-  "${GO:-go}" test -tags="${TAGS:-}" -overlay "$work/overlay.json" -vet=off -count=1 -failfast -run "TestFaultSweep/$4" ./tests/faults >"$work/log" 2>&1 || true
-  if grep -q 'leak:' "$work/log"; then
-    echo "red   $1: $(grep -m1 -oE '(the life after )?point [0-9]+: leak:.*' "$work/log")"
+  "${GO:-go}" test -tags="${TAGS:-}" -overlay "$work/overlay.json" -vet=off -count=1 -failfast -run "$5" "./$4" >"$work/log" 2>&1 || true
+  if grep -q '^--- FAIL' "$work/log" && grep -qE "$6" "$work/log"; then
+    echo "red   $1: $5: $(grep -m1 -oE "$6.*" "$work/log")"
   else
     echo "GREEN $1 without: $2"
     tail -n 5 "$work/log"
@@ -27,17 +27,34 @@ mutant() {
   fi
 }
 
+# leak FILE TEXT REPLACEMENT SUBTESTS
+leak() { mutant "$1" "$2" "$3" tests/faults "TestFaultSweep/$4" 'point [0-9]+: leak:'; }
+
 # Only a failure reaches these releases.
-mutant internal/sock/listener.go 'errs.Join(err, c.Close())' 'errs.Join(err)' tcp/net
-mutant internal/control/dial.go '_ = conn.Close()' '' tcp/net
-mutant ncclnet/connect.go 'errs.Join(err, r.comm.Close())' 'err' verbs/net/system/rank1
-mutant ncclnet/internal/comm/region.go 'errs.Join(err, c.release(r))' 'err' verbs/net/verbs
-mutant ncclnet/internal/rdma/sender.go 'errs.Join(err, p.undo.Run())' 'errs.Join(err)' verbs/net/verbs
-mutant gin/internal/rdma/context.go 'defer c.undo.OnError(&err)' '' verbs/group/verbs
-mutant gin/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system
-mutant gin/join.go ', err), net.Close())' ', err))' tcp/library
+leak internal/sock/listener.go 'errs.Join(err, c.Close())' 'errs.Join(err)' tcp/net
+leak internal/control/dial.go '_ = conn.Close()' '' tcp/net
+leak ncclnet/connect.go 'errs.Join(err, r.comm.Close())' 'err' verbs/net/system/rank1
+leak ncclnet/internal/comm/region.go 'errs.Join(err, c.release(r))' 'err' verbs/net/verbs
+leak ncclnet/internal/rdma/sender.go 'errs.Join(err, p.undo.Run())' 'errs.Join(err)' verbs/net/verbs
+leak gin/internal/rdma/context.go 'defer c.undo.OnError(&err)' '' verbs/group/verbs
+leak gin/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system
+leak gin/join.go ', err), net.Close())' ', err))' tcp/library
 # These keep the ledger right, so that only the NIC and the descriptor table can tell.
-mutant verbs/mr.go 'status("ibv_dereg_mr", C.keel_ibv_dereg_mr(ibv, m.mr))' 'nil' verbs/net
-mutant internal/sock/fd.go 'unix.Close(f.fd)' 'nil' tcp/net
+leak verbs/mr.go 'status("ibv_dereg_mr", C.keel_ibv_dereg_mr(ibv, m.mr))' 'nil' verbs/net
+leak internal/sock/fd.go 'unix.Close(f.fd)' 'nil' tcp/net
+
+# No ledger counts this one.
+mutant ncclnet/connect.go $'l.net.in.Node.Withdraw(l.handle.Token)\n\treturn' 'return' tests/faults TestCycles/tcp 'leak:'
+mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-g.Submitted) >= 0' 'h.seq >= g.Submitted' tests/faults TestCountersWrap/tcp 'no result|nccl.*Error'
+mutant internal/control/accept.go 'g.trim(maxGreetings - 1)' '' tests/reports TestAThousandStrangers 'the strangers kept'
+
+# The ownership rules, in their order.
+mutant gin/collective.go $'c.swap(round, nil); err != nil {\n\t\t\tgoto out' 'c.swap(round, nil); err != nil { g.collective.Unlock(); return err' \
+  gin TestSuccessAndFailureLeave/barrier '[0-9]+ requests are still posted'
+mutant gin/failure.go 'errs.Join(mine, err)' 'errs.Join(err, mine)' gin TestTheFirstError 'got '
+mutant gin/alltoall.go ', err), a.detach())' ', err))' gin TestAStepThatFailsHalfway 'after [a-z]+ [0-9]+ failed'
+mutant gin/progress.go 'return &OpError{kind, rank, err}' 'return &OpError{t.kind, t.rank, err}' gin TestACallbackMayFreeOrReuse 'the error is'
+mutant gin/progress.go 'c.count(-1)' 'if err == nil { c.count(-1) }' gin TestAPostThatFails '[0-9]+ descriptors and'
+mutant gin/progress.go 'c.count(-1)' 'if c.peers[rank].unfinished == 1 { c.count(-1) }' gin TestARequestCountsItsOwn/simulated 'a million puts'
 
 ((survivors == 0))
