@@ -1,0 +1,95 @@
+//go:build netns
+
+package reports
+
+import (
+	"flag"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"keel/tests/harness"
+)
+
+// The other tests gain nothing from the tag.
+func init() {
+	testing.Init()
+	if err := flag.Set("test.run", "Interface"); err != nil {
+		panic(err)
+	}
+}
+
+// isolated returns a host that has only lo, and is left to choose its interfaces.
+func (s simulation) isolated() *harness.Process {
+	return s.Spawn(harness.Options{Isolated: true, Env: []string{"NCCL_SOCKET_IFNAME=", "NCCL_SOCKET_FAMILY="}})
+}
+
+func (s simulation) ip(p *harness.Process, format string, args ...any) string {
+	s.T.Helper()
+	output, err := p.Exec(append([]string{"ip"}, strings.Fields(fmt.Sprintf(format, args...))...)...)
+	s.Must(err)
+	return output
+}
+
+// raise brings a link up with no address but the one given, if any.
+func (s simulation) raise(p *harness.Process, link, address string) {
+	s.T.Helper()
+	s.ip(p, "link set %s addrgenmode none up", link)
+	if strings.Contains(address, ":") {
+		address += " nodad"
+	}
+	if address != "" {
+		s.ip(p, "addr add %s dev %s", address, link)
+	}
+}
+
+func (s simulation) awaitCarrier(p *harness.Process, link string) {
+	s.Must(s.Poll(func() (bool, error) { return strings.Contains(s.ip(p, "link show %s", link), "state UP"), nil }))
+}
+
+// NVIDIA/nccl#697
+func TestInterfacesThatLeadSomewhereComeFirst(t *testing.T) {
+	s := simulation{harness.New(t, harness.TCP)}
+	p := s.isolated()
+	chosen := func(want ...string) {
+		t.Helper()
+		plugin := p.Open(harness.NewestNet)
+		got := s.names(plugin)
+		s.assert(slices.Equal(got, want), "chose %q, want %q", got, want)
+		s.Connect(plugin, 0, plugin, 0).Prove(100)
+		s.Must(p.Audit())
+	}
+	chosen("lo")
+	for i, step := range []struct{ link, address, want string }{
+		{"docker0", "172.17.0.1/16", "docker0"},
+		{"br-x", "172.18.0.1/16", "docker0 br-x"},
+		{"veth0", "fe80::1/64", "veth0"},
+		{"eth0", "10.77.0.1/24", "eth0"},
+		{"ib0", "10.77.1.1/24", "ib0"},
+	} {
+		s.ip(p, "link add name %s type veth peer name far%d", step.link, i)
+		s.raise(p, fmt.Sprint("far", i), "")
+		s.raise(p, step.link, step.address)
+		s.awaitCarrier(p, step.link)
+		chosen(strings.Fields(step.want)...)
+	}
+	p.Setenv("NCCL_SOCKET_IFNAME=^ib")
+	chosen("eth0")
+	p.Setenv("NCCL_SOCKET_IFNAME=docker")
+	chosen("docker0")
+}
+
+// NVIDIA/nccl#697. The link has another index on each host.
+func TestLinkLocalPeerIsReachedOnOurOwnInterface(t *testing.T) {
+	s := simulation{harness.New(t, harness.TCP)}
+	a, b := s.isolated(), s.isolated()
+	s.ip(a, "link add name eth0 index 20 type veth peer name eth0 index 30 netns %d", b.PID())
+	s.raise(a, "eth0", "fe80::1/64")
+	s.raise(b, "eth0", "fe80::2/64")
+	s.awaitCarrier(a, "eth0")
+	s.awaitCarrier(b, "eth0")
+	from, to := a.Open(harness.NewestNet), b.Open(harness.NewestNet)
+	s.Connect(from, 0, to, 0).Prove(100)
+	s.Connect(to, 0, from, 0).Prove(100)
+}
