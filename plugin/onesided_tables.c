@@ -1,5 +1,6 @@
 // ncclGinPlugin_v11 to v13 and ncclRmaPlugin_v14 to v16. A function is named for
 // the version that brought its form.
+#include "../internal/gate/post.h"
 #include "_cgo_export.h"
 
 static ncclResult_t init(void **ctx, uint64_t commId, ncclDebugLogger_t logger) {
@@ -73,10 +74,10 @@ static ncclResult_t dereg(void *collComm, void *mhandle) { return keel_close(mha
 #define GET_ARGS remoteOff, remoteMhandle, size, localOff, localMhandle, rank
 #define SIGNAL_ARGS signalOff, signalMhandle, signalValue, signalOp
 
-static inline ncclResult_t post(void *context, int index, uint32_t rank, enum keel_kind kind, struct keel_transfer t,
-                                uint32_t signalOp, uint32_t flags, void **request) {
+INLINE ncclResult_t post(void *context, int index, uint32_t rank, enum keel_kind kind, struct keel_transfer t, uint32_t signalOp,
+                         uint32_t flags, void **request) {
   bool hinted = flags & ncclRmaOptFlagsAggregateRequests;
-  return keel_result(keel_rma_post(context, index, rank, kind, &t, signalOp, hinted, (struct keel_op **)request));
+  return keel_result(keel_rma_post(context, index, rank, kind, t, signalOp, hinted, (struct keel_op **)request));
 }
 
 // Every signal is strong.

@@ -123,7 +123,7 @@ struct keel_net {
   uint32_t *sizes;
   uint32_t kind, paused, max_width, max_size;
   uint32_t posted, submitted, done, tested;
-  uint32_t position, done_position, filled, width, flushes, unused;
+  uint32_t position, done_position, filled, flushes;
   struct keel_message *flush, *filling[KEEL_GROUP];
   struct keel_group groups[KEEL_WINDOW];
 };
@@ -196,12 +196,6 @@ int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, cons
 int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct keel_region **regions,
                 struct keel_message **request);
 int keel_test(struct keel_message *m, int *done, int *sizes);
-
-// KEEL_SIGNAL_ZERO stands for a signal whose operation was given as 0, which is refused.
-enum keel_signal_op { KEEL_NO_SIGNAL, KEEL_SIGNAL_INC, KEEL_SIGNAL_ADD, KEEL_SIGNAL_ZERO = 1 << 30 };
-
-int keel_rma_post(struct keel_rma *c, int index, uint32_t rank, enum keel_kind kind, const struct keel_transfer *t,
-                  uint32_t signal_op, bool hinted, struct keel_op **request);
 int keel_rma_flush(struct keel_rma *c, int index, uint32_t rank, struct keel_op **request);
 int keel_rma_test(struct keel_op *op, int *done);
 int keel_rma_progress(struct keel_rma *c);

@@ -7,6 +7,8 @@
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
 #define STORE(word, value) __atomic_store_n(&(word), (value), __ATOMIC_RELEASE)
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
+#define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))
 
 // The one way into Go.
 void keelEnter(struct keel_head *h, int event);
@@ -17,10 +19,17 @@ int keel_report(struct keel_head *h, uint32_t class);
 int keel_reject(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c);
 
 // These take it.
-int keel_fail(struct keel_head *h, uint32_t class);
-int keel_refuse(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c);
+__attribute__((cold)) int keel_fail(struct keel_head *h, uint32_t class);
+__attribute__((cold)) int keel_refuse(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c);
 
-void keel_warm(struct keel_head *h);
+__attribute__((cold)) void keel_warm(struct keel_head *h);
+
+// Tells the compiler that a class is not KEEL_OK. The caller's other paths then end
+// here, and keep no registers across the call.
+static inline int failure(int class) {
+  if (!class) __builtin_unreachable();
+  return class;
+}
 
 // Gives way to a goroutine that is waiting, which a spinning caller would starve.
 static inline bool try_lock(struct keel_head *h) {
@@ -62,8 +71,7 @@ static inline void give_back(struct keel_head *h, struct keel_request *r) {
 
 // Polls every CQ, and reports whether any had something. retire reports whether a
 // successful completion was expected.
-static inline __attribute__((always_inline)) bool poll_cqs(struct keel_head *h,
-                                                           bool (*retire)(struct keel_head *, const struct ibv_wc *)) {
+INLINE bool poll_cqs(struct keel_head *h, bool (*retire)(struct keel_head *, const struct ibv_wc *)) {
   enum { BATCH = 16 };
   struct ibv_wc wcs[BATCH];
   int found = 0;

@@ -95,10 +95,11 @@ void keel_net_poll(struct keel_net *c) {
 static inline bool caught_up(const struct keel_net *c) { return c->tested == LOAD(c->submitted); }
 
 // What is left waiting because a goroutine has the lock leaves with the next test.
-static inline void try_submit(struct keel_net *c) {
-  if (RARELY(!try_lock(&c->head))) return;
+APART int try_submit(struct keel_net *c) {
+  if (RARELY(!try_lock(&c->head))) return KEEL_OK;
   submit(c);
   unlock(&c->head);
+  return KEEL_OK;
 }
 
 // Posting takes no lock, which would cost as much as all the rest of it. Only the
@@ -106,27 +107,30 @@ static inline void try_submit(struct keel_net *c) {
 
 static inline int check_region(struct keel_net *c, const struct keel_region *region, uint64_t addr, uint64_t size) {
   if (size == 0 || (!region && c->head.software)) return KEEL_OK;
-  if (RARELY(!region || region->net != c)) return keel_refuse(&c->head, KEEL_FOREIGN_REGION, addr, size, 0);
+  if (RARELY(!region || region->net != c)) return failure(keel_refuse(&c->head, KEEL_FOREIGN_REGION, addr, size, 0));
   if (RARELY(!within(addr - region->addr, size, region->size)))
-    return keel_refuse(&c->head, KEEL_OUTSIDE_REGION, addr, size, (uintptr_t)region);
+    return failure(keel_refuse(&c->head, KEEL_OUTSIDE_REGION, addr, size, (uintptr_t)region));
   return KEEL_OK;
 }
 
 static inline int admit(struct keel_net *c, enum keel_kind kind) {
   if (RARELY(keel_forked)) return KEEL_USAGE;
   uint32_t status = LOAD(c->head.status);
-  if (RARELY(status)) return keel_fail(&c->head, status);
-  return RARELY(c->kind != kind) ? keel_refuse(&c->head, KEEL_WRONG_END, 0, 0, 0) : KEEL_OK;
+  if (RARELY(status)) return failure(keel_fail(&c->head, status));
+  return RARELY(c->kind != kind) ? failure(keel_refuse(&c->head, KEEL_WRONG_END, 0, 0, 0)) : KEEL_OK;
 }
 
 static inline bool has_room(struct keel_net *c, uint32_t requests) {
-  if (RARELY(c->posted - LOAD(c->done) == KEEL_WINDOW)) {
-    if (!try_lock(&c->head)) return false;
-    progress(c);
-    unlock(&c->head);
-    if (c->posted - LOAD(c->done) == KEEL_WINDOW) return false;
-  }
-  return c->head.taken - c->head.returned - c->flushes + requests <= KEEL_WINDOW * c->max_width;
+  return c->posted - LOAD(c->done) != KEEL_WINDOW &&
+         c->head.taken - c->head.returned - c->flushes + requests <= KEEL_WINDOW * c->max_width;
+}
+
+// A caller that is told to retry need not test meanwhile.
+APART int make_room(struct keel_net *c) {
+  if (!try_lock(&c->head)) return KEEL_OK;
+  progress(c);
+  unlock(&c->head);
+  return KEEL_OK;
 }
 
 static inline struct keel_message *new_message(struct keel_net *c, enum keel_kind kind, void *data, uint64_t size, int tag,
@@ -140,32 +144,57 @@ static inline struct keel_message *new_message(struct keel_net *c, enum keel_kin
   return m;
 }
 
-static inline void push(struct keel_net *c, struct keel_message **members, uint32_t width, bool urgent) {
+static inline void push(struct keel_net *c, struct keel_message **members, uint32_t width) {
   for (uint32_t i = 1; i < width; i++) members[i - 1]->r.next = &members[i]->r;
   *group_at(c, c->posted) = (struct keel_group){.first = members[0], .position = c->position, .width = width};
   c->position += width;
   STORE(c->posted, c->posted + 1);
-  if (urgent || caught_up(c)) try_submit(c);
+}
+
+static inline int dispatch(struct keel_net *c, size_t size) {
+  return size > KEEL_EAGER_BYTES || caught_up(c) ? try_submit(c) : KEEL_OK;
 }
 
 static inline const struct keel_credit *credit_of(const struct keel_net *c, uint32_t member) {
   return &c->credits[(c->position + member) % KEEL_CREDITS];
 }
 
-// Returns the first unfilled buffer with this tag in the oldest group, or -1. A credit
-// that recovery reissues meanwhile keeps all that is read here.
-static inline int match(struct keel_net *c, int tag) {
-  if (!c->filled) {
-    if (!arrived(c, c->position)) return -1;
-    c->width = credit_of(c, 0)->width;
-    if (c->width - 1 >= KEEL_GROUP) return -1;
-    for (uint32_t i = 1; i < c->width; i++)
-      if (!arrived(c, c->position + i)) return -1;
-  }
-  for (uint32_t i = 0; i < c->width; i++)
-    if (!(c->filled >> i & 1) && credit_of(c, i)->tag == tag) return (int)i;
-  return -1;
+// Returns the width of the oldest group once all its credits are there, or else 0. A
+// credit that recovery reissues meanwhile keeps all that is read of it here.
+INLINE uint32_t offered(const struct keel_net *c) {
+  if (c->filled) return credit_of(c, 0)->width;
+  if (!arrived(c, c->position)) return 0;
+  uint32_t width = credit_of(c, 0)->width;
+  if (RARELY(width > KEEL_GROUP)) return 0;
+  for (uint32_t i = 1; i < width; i++)
+    if (!arrived(c, c->position + i)) return 0;
+  return width;
 }
+
+// Gives a send the first unfilled buffer with its tag.
+INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data, size_t size, int tag,
+                struct keel_region *region, struct keel_message **request) {
+  uint32_t i = 0;
+  while (i < width && (filled >> i & 1 || credit_of(c, i)->tag != tag)) i++;
+  if (i == width) {
+    idle(&c->head);
+    return KEEL_OK;
+  }
+  uint32_t room = credit_of(c, i)->size;
+  if (RARELY(size > room)) return keel_refuse(&c->head, KEEL_OVERSIZE, size, room, 0);
+  *request = c->filling[i] = new_message(c, KEEL_SEND, data, size, tag, region);
+  if ((filled |= 1u << i) + 1 != 1u << width) {
+    STORE(c->filled, filled);
+    return KEEL_OK;
+  }
+  for (uint32_t other = 0; other < width; other++)
+    if (c->filling[other]->size > size) size = c->filling[other]->size;
+  push(c, c->filling, width);
+  STORE(c->filled, 0);
+  return dispatch(c, size);
+}
+
+// These are compiled twice, since a group of one needs none of the loops.
 
 int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
                struct keel_message **request) {
@@ -173,40 +202,25 @@ int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel
   int class = admit(c, KEEL_SEND);
   if (RARELY(class)) return class;
   if (RARELY(size > c->max_size)) return keel_refuse(&c->head, KEEL_TOO_LARGE, size, c->max_size, 0);
-  if (RARELY((class = check_region(c, region, (uintptr_t)data, size)) || !has_room(c, 1))) return class;
+  if (RARELY(class = check_region(c, region, (uintptr_t)data, size))) return class;
+  if (RARELY(!has_room(c, 1))) return make_room(c);
   if (c->head.software) {
     *request = new_message(c, KEEL_SEND, data, size, tag, region);
-    push(c, request, 1, size > KEEL_EAGER_BYTES);
-    return KEEL_OK;
+    push(c, request, 1);
+    return dispatch(c, size);
   }
-  int i = match(c, tag);
-  if (i < 0) {
-    idle(&c->head);
-    return KEEL_OK;
-  }
-  uint32_t room = credit_of(c, (uint32_t)i)->size, filled = c->filled | 1u << i;
-  if (RARELY(size > room)) return keel_refuse(&c->head, KEEL_OVERSIZE, size, room, 0);
-  *request = c->filling[i] = new_message(c, KEEL_SEND, data, size, tag, region);
-  if (filled + 1 != 1u << c->width) {
-    STORE(c->filled, filled);
-    return KEEL_OK;
-  }
-  for (uint32_t other = 0; other < c->width; other++)
-    if (c->filling[other]->size > size) size = c->filling[other]->size;
-  push(c, c->filling, c->width, size > KEEL_EAGER_BYTES);
-  STORE(c->filled, 0);
-  return KEEL_OK;
+  uint32_t width = offered(c);
+  return width == 1 ? fill(c, 1, 0, data, size, tag, region, request) : fill(c, width, c->filled, data, size, tag, region, request);
 }
 
-int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags,
-               struct keel_region **regions, struct keel_message **request) {
-  *request = NULL;
+INLINE int offer(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags, struct keel_region **regions,
+                 struct keel_message **request) {
   int class = admit(c, KEEL_RECEIVE);
   if (RARELY(class)) return class;
   if (RARELY((uint32_t)n - 1 >= c->max_width)) return keel_refuse(&c->head, KEEL_BAD_COUNT, (uint64_t)n, c->max_width, 0);
   for (int i = 0; i < n; i++)
     if (RARELY(class = check_region(c, regions ? regions[i] : NULL, (uintptr_t)data[i], sizes[i] > 0))) return class;
-  if (RARELY(!has_room(c, (uint32_t)n))) return KEEL_OK;
+  if (RARELY(!has_room(c, (uint32_t)n))) return make_room(c);
   struct keel_message *members[KEEL_GROUP];
   for (int i = 0; i < n; i++) {
     // NCCL may offer more room than it has registered, and never fills it.
@@ -217,8 +231,19 @@ int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, cons
     members[i] = new_message(c, KEEL_RECEIVE, data[i], size, tags ? tags[i] : 0, region);
     if (i == 0) *request = members[0];
   }
-  push(c, members, (uint32_t)n, false);
-  return KEEL_OK;
+  push(c, members, (uint32_t)n);
+  return dispatch(c, 0);
+}
+
+APART int offer_group(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags,
+                      struct keel_region **regions, struct keel_message **request) {
+  return offer(c, n, data, sizes, tags, regions, request);
+}
+
+int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags,
+               struct keel_region **regions, struct keel_message **request) {
+  *request = NULL;
+  return n == 1 ? offer(c, 1, data, sizes, tags, regions, request) : offer_group(c, n, data, sizes, tags, regions, request);
 }
 
 // One read behind the last write flushes them all. A NULL request means
@@ -239,40 +264,46 @@ int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct
   return KEEL_OK;
 }
 
+INLINE int reap(struct keel_net *c, struct keel_message *m, int *done, int *sizes) {
+  if ((int32_t)(m->seq + 1 - c->tested) > 0) c->tested = m->seq + 1;
+  for (struct keel_message *next; m; m = next) {
+    next = m->r.kind == KEEL_RECEIVE ? next_of(m) : NULL;
+    if (sizes) *sizes++ = (int)m->size;
+    give_back(&c->head, &m->r);
+  }
+  *done = 1;
+  return c->tested != c->posted && caught_up(c) ? try_submit(c) : KEEL_OK;
+}
+
+// A flush is local, and so outlives the peer.
+APART int test_flush(struct keel_net *c, struct keel_message *m, int *done) {
+  if (RARELY(!try_lock(&c->head))) return KEEL_OK;
+  if (m->r.pending) progress(c);
+  int class = !m->r.pending && m->r.failed ? keel_report(&c->head, m->r.failed) : KEEL_OK;
+  if (!m->r.pending && !class) {
+    c->flushes--;
+    give_back(&c->head, &m->r);
+    *done = 1;
+  }
+  unlock(&c->head);
+  return class;
+}
+
+APART int advance_and_reap(struct keel_net *c, struct keel_message *m, int *done, int *sizes) {
+  if (RARELY(!try_lock(&c->head))) return KEEL_OK;
+  progress(c);
+  bool pending = m->r.pending;
+  uint32_t status = LOAD(c->head.status);
+  if (RARELY(status) && pending) keel_report(&c->head, status);
+  unlock(&c->head);
+  return pending ? (int)status : reap(c, m, done, sizes);
+}
+
 int keel_test(struct keel_message *m, int *done, int *sizes) {
   *done = 0;
   if (RARELY(keel_forked)) return KEEL_USAGE;
   if (RARELY(!m || m->r.kind == KEEL_FREE)) return KEEL_ARGUMENT;
   struct keel_net *c = (struct keel_net *)m->r.head;
-  struct keel_head *h = &c->head;
-  if (LOAD(m->r.pending)) {
-    if (RARELY(!try_lock(h))) return KEEL_OK;
-    progress(c);
-    // A flush is local, and so outlives the peer.
-    bool pending = m->r.pending;
-    uint32_t status = pending && m->r.kind != KEEL_READBACK ? LOAD(h->status) : KEEL_OK;
-    if (RARELY(status)) keel_report(h, status);
-    unlock(h);
-    if (pending) return (int)status;
-  }
-  if (m->r.kind == KEEL_READBACK) {
-    lock(h);
-    int class = m->r.failed ? keel_report(h, m->r.failed) : KEEL_OK;
-    if (!class) {
-      c->flushes--;
-      give_back(h, &m->r);
-      *done = 1;
-    }
-    unlock(h);
-    return class;
-  }
-  if ((int32_t)(m->seq + 1 - c->tested) > 0) c->tested = m->seq + 1;
-  for (struct keel_message *next; m; m = next) {
-    next = m->r.kind == KEEL_RECEIVE ? next_of(m) : NULL;
-    if (sizes) *sizes++ = (int)m->size;
-    give_back(h, &m->r);
-  }
-  *done = 1;
-  if (c->tested != c->posted && caught_up(c)) try_submit(c);
-  return KEEL_OK;
+  if (m->r.kind == KEEL_READBACK) return test_flush(c, m, done);
+  return LOAD(m->r.pending) ? advance_and_reap(c, m, done, sizes) : reap(c, m, done, sizes);
 }

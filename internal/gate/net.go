@@ -140,8 +140,8 @@ type Net struct {
 	// These count buffers: those posted, and those done.
 	position, donePosition uint32
 	// filled has a bit for each send that waits for the rest of its group.
-	filled            atomic.Uint32
-	width, flushes, _ uint32
+	filled  atomic.Uint32
+	flushes uint32
 	// Flush is the request of a [Flush] event.
 	Flush   *Message
 	filling [MaxGroup]*Message

@@ -1,6 +1,6 @@
 package gate
 
-// #include "gate.h"
+// #include "post.h"
 import "C"
 
 import (

@@ -1,5 +1,5 @@
 // The one-sided gate.
-#include "head.h"
+#include "post.h"
 
 static inline void list(struct keel_rma *c, struct keel_lane *lane) {
   if (lane->listed) return;
@@ -85,56 +85,15 @@ void keel_rma_poll(struct keel_rma *c) {
   poll(c);
 }
 
-static __attribute__((noinline)) int grow(struct keel_head *h) {
-  lock(h);
-  keelEnter(h, KEEL_GROW);
-  unlock(h);
-  return h->free ? KEEL_OK : KEEL_SYSTEM;
+int keel_rma_grow(struct keel_rma *c) {
+  lock(&c->head);
+  keelEnter(&c->head, KEEL_GROW);
+  unlock(&c->head);
+  return c->head.free ? KEEL_OK : KEEL_SYSTEM;
 }
 
-// Returns KEEL_OK if there is a lane for this index and rank, and a request to take.
-static inline int admit(struct keel_rma *c, int index, uint32_t rank) {
-  struct keel_head *h = &c->head;
-  if (RARELY(keel_forked)) return KEEL_USAGE;
-  uint32_t status = LOAD(h->status);
-  if (RARELY(status)) return keel_fail(h, status);
-  if (RARELY((uint32_t)index >= c->indices)) return keel_refuse(h, KEEL_BAD_INDEX, (uint64_t)index, c->indices, 0);
-  if (RARELY(rank >= c->ranks || !c->lanes[(uint32_t)index * c->ranks + rank].peer))
-    return keel_refuse(h, KEEL_BAD_RANK, rank, c->ranks, 0);
-  return RARELY(!h->free) ? grow(h) : KEEL_OK;
-}
-
-static inline int check(struct keel_rma *c, enum keel_reason side, struct keel_place p, uint64_t size, uint32_t rank) {
-  if (RARELY(!p.window || p.window->team != c->team)) return keel_refuse(&c->head, KEEL_FOREIGN_WINDOW, side, 0, 0);
-  uint64_t room = side == KEEL_OUTSIDE_LOCAL ? p.window->size : p.window->remotes[rank].size;
-  if (RARELY(!within(p.offset, size, room))) return keel_refuse(&c->head, side, p.offset, size, room);
-  if (side == KEEL_OUTSIDE_SIGNAL && RARELY((p.window->remotes[rank].addr + p.offset) % 8))
-    return keel_refuse(&c->head, KEEL_MISALIGNED, p.offset, p.window->remotes[rank].addr, rank);
-  return KEEL_OK;
-}
-
-int keel_rma_post(struct keel_rma *c, int index, uint32_t rank, enum keel_kind kind, const struct keel_transfer *t,
-                  uint32_t signal_op, bool hinted, struct keel_op **request) {
-  *request = NULL;
-  int class = admit(c, index, rank);
-  if (!class && t->size) class = check(c, KEEL_OUTSIDE_LOCAL, t->local, t->size, rank);
-  if (!class && t->size) class = check(c, KEEL_OUTSIDE_REMOTE, t->remote, t->size, rank);
-  if (!class && RARELY(signal_op > KEEL_SIGNAL_ADD)) class = keel_refuse(&c->head, KEEL_BAD_SIGNAL_OP, signal_op, 0, 0);
-  if (!class && signal_op) class = check(c, KEEL_OUTSIDE_SIGNAL, t->signal, 8, rank);
-  if (RARELY(class)) return class;
-  uint32_t lane = (uint32_t)index * c->ranks + rank, status = LOAD(c->lanes[lane].status), in = c->staged_in;
-  if (RARELY(status)) return keel_fail(&c->head, status);
-  struct keel_op *op = *request = c->staged[in % KEEL_EAGER_OPS] = take(&c->head, kind);
-  op->t = *t;
-  if (signal_op == KEEL_SIGNAL_INC) op->t.value = 1;
-  op->r.signals = signal_op != KEEL_NO_SIGNAL;
-  op->r.hinted = hinted;
-  op->lane = lane;
-  STORE(c->staged_in, ++in);
-  if (hinted && t->size <= KEEL_EAGER_BYTES && (c->held_bytes += t->size) <= KEEL_EAGER_BYTES &&
-      in - LOAD(c->staged_out) < KEEL_EAGER_OPS)
-    return KEEL_OK;
-  // A post may not ask for a retry, so it waits for the lock.
+// A post may not ask for a retry, so it waits for the lock.
+int keel_rma_submit(struct keel_rma *c) {
   lock(&c->head);
   submit(c);
   unlock(&c->head);
@@ -143,8 +102,8 @@ int keel_rma_post(struct keel_rma *c, int index, uint32_t rank, enum keel_kind k
 
 int keel_rma_flush(struct keel_rma *c, int index, uint32_t rank, struct keel_op **request) {
   *request = NULL;
-  int class = admit(c, index, rank);
-  if (class) return class;
+  int class = admit_op(c, index, rank);
+  if (class || (!c->head.free && (class = keel_rma_grow(c)))) return class;
   lock(&c->head);
   submit(c);
   if (c->unflushed) {
@@ -159,25 +118,31 @@ int keel_rma_flush(struct keel_rma *c, int index, uint32_t rank, struct keel_op 
 
 static inline bool waiting(const struct keel_rma *c) { return c->staged_in != LOAD(c->staged_out) || LOAD(c->listed); }
 
-int keel_rma_test(struct keel_op *op, int *done) {
-  *done = 0;
-  if (RARELY(keel_forked)) return KEEL_USAGE;
-  if (RARELY(!op || op->r.kind == KEEL_FREE)) return KEEL_ARGUMENT;
-  struct keel_head *h = op->r.head;
-  struct keel_rma *c = (struct keel_rma *)h;
-  if ((LOAD(op->r.pending) || waiting(c)) && try_lock(h)) {
+INLINE int reap(struct keel_op *op, int *done) {
+  if (RARELY(op->r.failed)) return keel_fail(op->r.head, op->r.failed);
+  give_back(op->r.head, &op->r);
+  *done = 1;
+  return KEEL_OK;
+}
+
+APART int advance_and_reap(struct keel_rma *c, struct keel_op *op, int *done) {
+  struct keel_head *h = &c->head;
+  if (try_lock(h)) {
     submit(c);
     if (op->r.pending && !poll(c)) idle(h);
     unlock(h);
   }
-  bool pending = LOAD(op->r.pending);
-  uint32_t class = pending ? LOAD(h->status) : op->r.failed;
-  if (RARELY(class)) return keel_fail(h, class);
-  if (!pending) {
-    give_back(h, &op->r);
-    *done = 1;
-  }
-  return KEEL_OK;
+  if (!LOAD(op->r.pending)) return reap(op, done);
+  uint32_t status = LOAD(h->status);
+  return RARELY(status) ? keel_fail(h, status) : KEEL_OK;
+}
+
+int keel_rma_test(struct keel_op *op, int *done) {
+  *done = 0;
+  if (RARELY(keel_forked)) return KEEL_USAGE;
+  if (RARELY(!op || op->r.kind == KEEL_FREE)) return KEEL_ARGUMENT;
+  struct keel_rma *c = (struct keel_rma *)op->r.head;
+  return LOAD(op->r.pending) || waiting(c) ? advance_and_reap(c, op, done) : reap(op, done);
 }
 
 int keel_rma_progress(struct keel_rma *c) {

@@ -1,7 +1,7 @@
 package gate
 
 /*
-#include "gate.h"
+#include "post.h"
 
 struct keel_issued { int result; struct keel_op *request; };
 
@@ -9,7 +9,7 @@ static struct keel_issued keel_go_issue(struct keel_rma *c, int index, uint32_t 
                                         bool signals, bool hinted) {
 	struct keel_issued i;
 	i.result = kind == KEEL_READBACK ? keel_rma_flush(c, index, rank, &i.request)
-	                                 : keel_rma_post(c, index, rank, kind, &t, signals ? KEEL_SIGNAL_ADD : KEEL_NO_SIGNAL, hinted, &i.request);
+	                                 : keel_rma_post(c, index, rank, kind, t, signals ? KEEL_SIGNAL_ADD : KEEL_NO_SIGNAL, hinted, &i.request);
 	return i;
 }
 */

@@ -46,6 +46,7 @@ type lane struct {
 	// What the peer offered for it.
 	far       farEnd
 	maxPiece  uint64
+	inline    uint64
 	submitted uint64 // bytes of the first waiting operation
 	// status is that of the completion that failed it, if one did.
 	status verbs.Status
@@ -174,7 +175,8 @@ func (c *Context) build(l *gate.Lane) error {
 		return err
 	}
 	c.undo.Push(qp.Close)
-	if ln.qp, ln.raw, l.Slots = qp, qp.Raw(), c.depth; ln.peer != c.Rank {
+	ln.qp, ln.raw, ln.inline, l.Slots = qp, qp.Raw(), uint64(qp.MaxInline), c.depth
+	if ln.peer != c.Rank {
 		return nil
 	}
 	ln.far, ln.maxPiece = c.nearEnd(l), uint64(m.address.MaxMessage)

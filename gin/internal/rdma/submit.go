@@ -6,9 +6,8 @@ import (
 	"keel/verbs"
 )
 
-// stepRoom is the most that one step of building takes: a signal that was held
-// back, a piece of data, and the operation's own signal.
-const stepRoom = 3
+// stepRoom is the most that one step of building takes: a piece of data, and a signal.
+const stepRoom = 2
 
 // Handle implements [gate.Handler].
 func (c *Context) Handle(e gate.Event) {
@@ -56,58 +55,62 @@ func (c *Context) submit() {
 
 // addition is a signal that waits for others to the same address.
 type addition struct {
-	held   bool
+	at     cmem.Addr // 0 if none waits
 	key    uint32
-	at     cmem.Addr
 	value  uint64
 	behind uint64 // bytes that it vouches for
 }
 
 // chain turns a lane's waiting operations into requests, and returns how many.
-// Only the last is signalled.
+// Only the last is signalled. Its loop makes no call, which would spill every register.
 func (c *Context) chain(l *gate.Lane, wrs []verbs.WR) uint32 {
 	ln, m := &c.lanes[l.Index], &c.members[l.NIC]
-	id, far := gate.LaneID(l.Index, 0, 0), ln.far.Member%gate.MaxNICs
+	id, near, far := gate.LaneID(l.Index, 0, 0), l.NIC%gate.MaxNICs, ln.far.Member%gate.MaxNICs
 	var sum addition
 	var n int
 	var ops uint32
 	var bytes uint64
 	op := l.Waiting
 	for op != nil && n+stepRoom <= len(wrs) && ops < gate.MaxLaneSlots {
-		var at cmem.Addr
-		var signal *gate.Remote
-		if op.Signals {
-			signal = op.Signal.Window.On(ln.peer)
-			at = signal.Addr + cmem.Addr(op.Signal.Offset)
-		}
-		if sum.held && (op.Kind != gate.Put || sum.behind+op.Size > gate.EagerBytes || op.Signals && at != sum.at) {
-			wrs[n].SetFetchAdd(id, c.sink, m.sink.LKey, sum.at, sum.key, sum.value)
-			sum, n = addition{}, n+1
-		}
-		if op.Size > 0 {
-			piece := c.piece(&wrs[n], id, l, op)
-			if n, bytes = n+1, bytes+piece; ln.submitted+piece < op.Size {
+		w, size := &wrs[n], op.Size-ln.submitted
+		switch {
+		case size > 0:
+			local, remote, piece := op.Local.Window, op.Remote.Window.On(ln.peer), min(size, ln.maxPiece)
+			w.Set(verbs.Write, id, local.Addr+cmem.Addr(op.Local.Offset+ln.submitted), local.LKeys[near],
+				remote.Addr+cmem.Addr(op.Remote.Offset+ln.submitted), remote.RKeys[far], uint32(piece))
+			if op.Kind == gate.Get {
+				w.Opcode = verbs.Read
+				c.noteGet(l, op)
+			} else if piece <= ln.inline && local.GPU == 0 {
+				w.Flags = verbs.Inline
+			}
+			if n, bytes = n+1, bytes+piece; piece < size {
 				ln.submitted += piece
 				continue
 			}
 			ln.submitted = 0
-		} else if !op.Signals {
-			c.empty(&wrs[n], id, l, op.Kind)
+		case op.Kind == gate.ReadBack && m.readBack.Window != nil:
+			from := m.readBack
+			w.Set(verbs.Read, id, c.sink, m.sink.LKey, from.Window.Addr+cmem.Addr(from.Offset), from.Window.On(c.Rank).RKeys[near], 1)
+			n++
+		case !op.Signals: // it does nothing but complete in its turn
+			w.Set(verbs.Write, id, c.sink, m.sink.LKey, ln.far.Sink, ln.far.SinkKey, 0)
 			n++
 		}
 		if op.Signals {
-			sum.held, sum.key, sum.at, sum.value = true, signal.RKeys[far], at, sum.value+op.Value
+			signal := op.Signal.Window.On(ln.peer)
+			sum.at, sum.key, sum.value = signal.Addr+cmem.Addr(op.Signal.Offset), signal.RKeys[far], sum.value+op.Value
 		}
-		if sum.held {
-			sum.behind += op.Size
+		next := op.Next()
+		if ops++; sum.at != 0 {
+			if sum.behind += op.Size; next == nil || op.Signals && !op.Hinted || !sum.takes(next, ln.peer) {
+				wrs[n].SetFetchAdd(id, c.sink, m.sink.LKey, sum.at, sum.key, sum.value)
+				sum, n = addition{}, n+1
+			}
 		}
-		if op.Signals && !op.Hinted {
-			wrs[n].SetFetchAdd(id, c.sink, m.sink.LKey, sum.at, sum.key, sum.value)
-			sum, n = addition{}, n+1
-		}
-		op, ops = op.Next(), ops+1
+		op = next
 	}
-	if l.Waiting = op; sum.held {
+	if l.Waiting = op; sum.at != 0 {
 		wrs[n].SetFetchAdd(id, c.sink, m.sink.LKey, sum.at, sum.key, sum.value)
 		n++
 	}
@@ -122,31 +125,16 @@ func (c *Context) chain(l *gate.Lane, wrs []verbs.WR) uint32 {
 	return uint32(n)
 }
 
-// piece makes w the next part of op that the ports can take, and returns its size.
-func (c *Context) piece(w *verbs.WR, id uint64, l *gate.Lane, op *gate.Op) uint64 {
-	ln := &c.lanes[l.Index]
-	local, remote := op.Local.Window, op.Remote.Window.On(ln.peer)
-	size := min(op.Size-ln.submitted, ln.maxPiece)
-	w.Set(verbs.Write, id, local.Addr+cmem.Addr(op.Local.Offset+ln.submitted), local.LKeys[l.NIC%gate.MaxNICs],
-		remote.Addr+cmem.Addr(op.Remote.Offset+ln.submitted), remote.RKeys[ln.far.Member%gate.MaxNICs], uint32(size))
-	switch {
-	case op.Kind == gate.Get:
-		if w.Opcode = verbs.Read; local.GPU != 0 && c.Gate.Lanes[c.Indices*c.Ranks].Peer != 0 {
-			c.members[l.NIC].readBack = op.Local
-			c.Gate.Unflushed |= 1 << l.NIC
-		}
-	case local.GPU == 0 && size <= uint64(ln.qp.MaxInline):
-		w.Flags = verbs.Inline
-	}
-	return size
+// takes reports whether the addition may wait until after op.
+func (a addition) takes(op *gate.Op, peer int) bool {
+	return (!op.Signals || op.Signal.Window.On(peer).Addr+cmem.Addr(op.Signal.Offset) == a.at) &&
+		op.Kind == gate.Put && a.behind+op.Size <= gate.EagerBytes
 }
 
-// empty makes w a flush, or a request that does nothing but complete in its turn.
-func (c *Context) empty(w *verbs.WR, id uint64, l *gate.Lane, kind gate.Kind) {
-	m, ln := &c.members[l.NIC], &c.lanes[l.Index]
-	if from := m.readBack; kind == gate.ReadBack && from.Window != nil {
-		w.Set(verbs.Read, id, c.sink, m.sink.LKey, from.Window.Addr+cmem.Addr(from.Offset), from.Window.On(c.Rank).RKeys[l.NIC], 1)
-	} else {
-		w.Set(verbs.Write, id, c.sink, m.sink.LKey, ln.far.Sink, ln.far.SinkKey, 0)
+// noteGet records a get that the next flush must read back.
+func (c *Context) noteGet(l *gate.Lane, op *gate.Op) {
+	if op.Local.Window.GPU != 0 && c.Gate.Lanes[c.Indices*c.Ranks].Peer != 0 {
+		c.members[l.NIC].readBack = op.Local
+		c.Gate.Unflushed |= 1 << l.NIC
 	}
 }
