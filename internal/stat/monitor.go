@@ -122,7 +122,7 @@ func (m *Monitor) age(s *source, f *Flow, w wait, now time.Time) {
 	if f.OldestSeconds = age.Seconds(); !s.warned && m.settings.StuckAfter > 0 && age >= m.settings.StuckAfter {
 		s.warned = true
 		m.log.Warnf("a %s request has been pending for %s with %s (%s to %s, %s); if the job is stuck, see what that process is waiting for with keel stat",
-			f.Kind, age.Round(time.Second), f.Peer, f.NIC, f.PeerNIC, f.State)
+			f.Kind, age.Round(100*time.Millisecond), f.Peer, f.NIC, f.PeerNIC, f.State)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -11,15 +12,14 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"keel/cmd/keel/internal/ui"
+	"keel/internal/control"
 	"keel/internal/stat"
 )
-
-// longWait is the age from which a request is worth pointing at.
-const longWait = time.Second
 
 type view struct {
 	Time      time.Time  `json:"time"`
 	Processes []*process `json:"processes"`
+	Verdicts  []verdict  `json:"attention"`
 }
 
 // process sums up the instances in one process.
@@ -47,6 +47,8 @@ type route struct {
 // link sums up the flows that have the same route and state.
 type link struct {
 	route
+	// PeerRank is the launcher's, for a peer on this host, and otherwise -1.
+	PeerRank          int     `json:"peer_rank"`
 	Flows             int     `json:"flows"`
 	Bytes             uint64  `json:"bytes"`
 	BytesPerSecond    float64 `json:"bytes_per_second"`
@@ -55,6 +57,9 @@ type link struct {
 	OldestSeconds     float64 `json:"oldest_seconds"`
 	Recoveries        uint64  `json:"recoveries"`
 	Error             string  `json:"error,omitempty"`
+
+	// local is the peer, if it is among the processes shown.
+	local *process
 }
 
 // compare returns the later sample, with rates since the earlier.
@@ -71,7 +76,25 @@ func compare(before, now []*instance) *view {
 		}
 		v.Processes[i].add(earlier, in)
 	}
+	v.findPeers()
+	v.Verdicts = v.judge()
 	return v
+}
+
+// findPeers gives ranks to the peers on this host. NCCL tells a plugin none.
+func (v *view) findPeers() {
+	here, _ := os.Hostname() // for a process that did not answer
+	byName := map[string]*process{}
+	for _, p := range v.Processes {
+		byName[control.Peer{Host: cmp.Or(p.Host, here), PID: uint32(p.PID)}.String()] = p
+	}
+	for _, p := range v.Processes {
+		for _, l := range p.Links {
+			if l.local = byName[l.Peer]; l.local != nil {
+				l.PeerRank = l.local.Rank
+			}
+		}
+	}
 }
 
 func (p *process) add(earlier, in *instance) {
@@ -96,7 +119,7 @@ func (p *process) add(earlier, in *instance) {
 		key := route{f.Peer, f.Kind, f.NIC, f.PeerNIC, f.State}
 		l := links[key]
 		if l == nil {
-			l = &link{route: key}
+			l = &link{route: key, PeerRank: -1}
 			links[key], p.Links = l, append(p.Links, l)
 		}
 		l.Flows, l.Bytes, l.Pending, l.Recoveries = l.Flows+1, l.Bytes+f.Bytes, l.Pending+f.Pending, l.Recoveries+f.Recoveries
@@ -118,6 +141,13 @@ func (p *process) String() string {
 	return fmt.Sprintf("rank %d (pid %d)", p.Rank, p.PID)
 }
 
+func (l *link) peer() string {
+	if l.PeerRank < 0 {
+		return l.Peer
+	}
+	return l.local.String()
+}
+
 func (l *link) age() time.Duration {
 	return time.Duration(l.OldestSeconds * float64(time.Second)).Round(100 * time.Millisecond)
 }
@@ -129,9 +159,13 @@ func (v *view) print(out *ui.Output) {
 			p.print(out)
 		}
 	}
-	if verdicts := v.verdicts(); len(verdicts) > 0 {
+	var rows [][]string
+	for _, verdict := range v.Verdicts {
+		rows = append(rows, []string{verdict.Kind, verdict.Text})
+	}
+	if rows != nil {
 		out.Headingf("Needs attention")
-		out.Table(verdicts)
+		out.Table(rows)
 	} else if len(v.Processes) > 0 {
 		out.Headingf("No link has failed, and no request has waited for %s", longWait)
 	}
@@ -145,7 +179,7 @@ func (p *process) print(out *ui.Output) {
 		if l.Pending > 0 {
 			oldest = l.age().String()
 		}
-		rows = append(rows, []string{l.Peer, l.Kind, l.NIC, l.PeerNIC, fmt.Sprint(l.Flows), humanize.Bytes(l.Bytes), humanize.Bytes(uint64(l.BytesPerSecond)),
+		rows = append(rows, []string{l.peer(), l.Kind, l.NIC, l.PeerNIC, fmt.Sprint(l.Flows), humanize.Bytes(l.Bytes), humanize.Bytes(uint64(l.BytesPerSecond)),
 			fmt.Sprintf("%.0f", l.RequestsPerSecond), fmt.Sprint(l.Pending), oldest, fmt.Sprint(l.Recoveries), l.State})
 	}
 	if len(p.Links) > 0 {
@@ -156,32 +190,4 @@ func (p *process) print(out *ui.Output) {
 		held = append(held, fmt.Sprint(kind, " ", p.Ledger[kind]))
 	}
 	out.Linef("  Ledger: %s", strings.Join(held, ", "))
-}
-
-// verdicts puts causes before their likely effects: silent processes, troubled links, and then each process's longest wait.
-func (v *view) verdicts() [][]string {
-	var silent, troubled, waiting [][]string
-	for _, p := range v.Processes {
-		if p.Error != "" {
-			silent = append(silent, []string{"error", fmt.Sprintf("%s: %s", p, p.Error)})
-		}
-		longest := &link{}
-		for _, l := range p.Links {
-			if !slices.Contains([]string{"ok", "closed", "connecting"}, l.State) {
-				troubled = append(troubled, []string{l.State, strings.TrimSuffix(fmt.Sprintf("%s, %s: %s", p, l.describe(), l.Error), ": ")})
-			}
-			if l.OldestSeconds > longest.OldestSeconds {
-				longest = l
-			}
-		}
-		if longest.age() >= longWait {
-			waiting = append(waiting, []string{"waiting", fmt.Sprintf("%s, for %s, %s", p, longest.age(), longest.describe())})
-		}
-	}
-	return slices.Concat(silent, troubled, waiting)
-}
-
-func (l *link) describe() string {
-	verb := cmp.Or(map[string]string{"send": "sending to", "receive": "receiving from"}[l.Kind], l.Kind+" to")
-	return fmt.Sprintf("%s %s (%s here, %s there)", verb, l.Peer, l.NIC, l.PeerNIC)
 }
