@@ -9,6 +9,7 @@ import (
 	"os/signal"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/alecthomas/kong"
@@ -19,6 +20,7 @@ import (
 	"keel/cmd/keel/internal/ui"
 	"keel/cmd/keel/internal/watch"
 	"keel/internal/version"
+	"keel/ncclnet"
 )
 
 // The exit statuses.
@@ -69,8 +71,8 @@ func run(args []string) int {
 		args = []string{"--help"}
 	}
 	// mpirun's spelling would read as -n with the value p.
-	if i := slices.Index(args, "-np"); i >= 0 {
-		args[i] = "--np"
+	if i := slices.IndexFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "-np") }); i >= 0 {
+		args[i] = "-" + args[i]
 	}
 	var line commandLine
 	command, err := kong.Must(&line, kong.Name("keel"), kong.Description(description), kong.Vars{"version": versionLine()},
@@ -94,7 +96,7 @@ func run(args []string) int {
 		return failed
 	}
 	switch out.Warnf("%v", err); {
-	case errors.As(err, new(ui.UsageError)):
+	case errors.As(err, new(ui.UsageError)), errors.Is(err, ncclnet.ErrArgument):
 		return misused
 	case errors.Is(err, watch.ErrNoProcess):
 		return nothingSeen

@@ -85,7 +85,7 @@ func (c *Config) parse(path, text string) {
 	if strings.Contains(strings.ReplaceAll(text, "\r\n", ""), "\r") {
 		c.troublef(resave, "%s has a CR without LF, which does not end a line for NCCL", path)
 	} else if strings.Contains(text, "\r") {
-		c.troublef("Run: sed -i 's/\\r$//' "+path, "%s has CRLF line endings; NCCL 2.32 reads them, but older releases keep the CR in each value", path)
+		c.troublef(`Run: sed -i 's/\r$//' '`+strings.ReplaceAll(path, "'", `'\''`)+"'", "%s has CRLF line endings; NCCL 2.32 reads them, but older releases keep the CR in each value", path)
 	}
 	for i, line := range strings.Split(text, "\n") {
 		at := fmt.Sprintf("%s:%d", path, i+1)

@@ -72,6 +72,8 @@ default. Integers may be decimal, hexadecimal or octal.
 A value that is not allowed stops Keel with a message that names it, and NCCL then falls back on its own
 transports unless ` + "`NCCL_NET=Keel`" + ` is set. ` + "`keel doctor`" + ` finds such values, and misspelt names.
 ` + "`keel settings`" + ` prints this page's tables with the values in force.
+
+NCCL's variables have the defaults of NCCL 2.32, except where a row says what NCCL does instead.
 `
 
 func section(v settings.Variable) string {

@@ -34,8 +34,8 @@ const (
 // styles gives each word of status one colour in every table.
 var styles = map[string]string{
 	"ok": green, "chosen": green, "rejected": faint, "closed": faint,
-	"warning": yellow, "suspect": yellow, "recovering": yellow, "rerouted": yellow,
-	"error": red, "failed": red, "FAIL": red,
+	"warning": yellow, "idle": yellow, "suspect": yellow, "recovering": yellow, "rerouted": yellow,
+	"error": red, "silent": red, "failed": red, "FAIL": red,
 }
 
 // Output is the command's two streams. Any goroutine may use it.
@@ -51,7 +51,9 @@ type Output struct {
 
 // New returns the output. colour is "auto", "always" or "never".
 func New(asJSON bool, colour string) *Output {
-	terminal := func(f *os.File) bool { return term.IsTerminal(int(f.Fd())) && os.Getenv("TERM") != "dumb" }
+	// Open MPI gives each rank a pseudo-terminal, wherever its own output goes.
+	plain := os.Getenv("TERM") == "dumb" || os.Getenv("OMPI_COMM_WORLD_RANK") != ""
+	terminal := func(f *os.File) bool { return !plain && term.IsTerminal(int(f.Fd())) }
 	o := &Output{JSON: asJSON, screen: terminal(os.Stdout) && !asJSON}
 	o.progress = o.screen && terminal(os.Stderr)
 	o.colour = colour == "always" || colour == "auto" && o.screen && os.Getenv("NO_COLOR") == ""

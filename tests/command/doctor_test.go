@@ -1,0 +1,171 @@
+package command
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+)
+
+type diagnosis struct {
+	OK    bool
+	Hosts []struct {
+		Settings []struct{ Name, Value, Source string }
+	}
+	Paths    []struct{ Error string }
+	Findings []struct{ Level, Topic, Problem, Fix string }
+}
+
+func diagnose(t *testing.T, p *Process, status int) (d diagnosis) {
+	t.Helper()
+	if p.Exits(status).Decode(&d); d.OK != (status == 0) {
+		t.Errorf("the verdict differs from the status of %s", p)
+	}
+	for _, f := range d.Findings {
+		if f.Fix == "" {
+			t.Errorf("no fix for %q", f.Problem)
+		}
+	}
+	return d
+}
+
+func otherRelease(program []byte) []byte {
+	return bytes.ReplaceAll(program, []byte(Release), []byte("test-release-2"))
+}
+
+func TestDoctorOnASoundHost(t *testing.T) {
+	plugin := "NCCL_NET_PLUGIN=" + Plugin(t)
+	New(t, "doctor", plugin).Exits(0).Says("transport tcp", "0 lo chosen 127.0.0.1/8 65536 - ok", Plugin(t)+", release "+Release, "0 errors")
+	New(t, "doctor", hardware(t, "ok,dmabuf,ok", plugin, "NCCL_IB_HCA=^sim2")...).Exits(0).Says("transport verbs", "locked memory", "open files", "GPUDirect off: no NVIDIA driver",
+		"0 sim0 chosen GID 1 (10.0.0.1, v2) 4096 100 Gb/s ok RoCE", "ok RoCE, dma-buf", "sim2 port 1 rejected", "NCCL_IB_HCA=^sim2")
+}
+
+func TestDoctorFindings(t *testing.T) {
+	driver := t.TempDir()
+	must(t, os.MkdirAll(filepath.Join(driver, "module/nvidia"), 0o755))
+	for _, c := range []struct{ name, devices, env, level, problem, fix string }{
+		{"PortDown", "ok,down", "", "warning", "sim1", "cable"},
+		{"AllPortsDown", "down", "", "error", "would run on TCP", "NCCL_KEEL_TRANSPORT=tcp"},
+		{"VerbsWithoutPorts", "down", "NCCL_KEEL_TRANSPORT=verbs", "error", "no RDMA port is usable", "Mend"},
+		{"NoAddress", "noaddress", "", "warning", "link-local", "IP address"},
+		{"LinkLocalGID", "ok", "NCCL_IB_GID_INDEX=0", "warning", "link-local", "Unset NCCL_IB_GID_INDEX"},
+		{"EmptyGID", "ok", "NCCL_IB_GID_INDEX=3", "error", "no usable port", "Mend"},
+		{"SmallMTU", "mtu1024", "", "note", "MTU of 1024", "4200"},
+		{"SlowLink", "ok,slow", "", "warning", "40 Gb/s on sim1", "cables"},
+		{"MixedLinks", "ok,ib", "", "warning", "InfiniBand on sim1", "NCCL_IB_HCA"},
+		{"Blackhole", "ok,blackhole", "", "error", "sim1 cannot send data", ""},
+		{"Corruption", "ok", "CORRUPT=1", "error", "corrupted", "cable"},
+		{"NoGPUDirect", "dmabuf,ok", "SYSFS_PATH=" + driver, "warning", "sim1 cannot register GPU memory", "nvidia_peermem"},
+		{"RDMAOff", "ok", "NCCL_IB_DISABLE=1", "note", "turned off", "Unset"},
+		{"UnknownNIC", "ok", "NCCL_IB_HCA=sim0,mlx5_0", "warning", `"mlx5_0" matches nothing`, "spelling"},
+		{"UnknownInterface", "ok", "NCCL_SOCKET_IFNAME==absent0", "error", "absent0", ""},
+		{"WrongValue", "ok", "NCCL_IB_TIMEOUT=99", "error", `NCCL_IB_TIMEOUT="99"`, "0 to 31"},
+		{"Misspelt", "ok", "NCCL_IB_GID_IDNEX=3", "warning", "NCCL_IB_GID_IDNEX", "Write NCCL_IB_GID_INDEX"},
+		{"LowerCase", "ok", "nccl_net_plugin=keel", "warning", "nccl_net_plugin", "Write NCCL_NET_PLUGIN"},
+		{"Ignored", "ok", "NCCL_IB_DATA_DIRECT=1", "warning", "no effect", "Remove"},
+		{"MissingFile", "ok", "NCCL_CONF_FILE=/nonexistent", "warning", "/nonexistent", "path"},
+		{"PluginUnnamed", "ok", "NCCL_NET_PLUGIN=none", "warning", "would not load Keel", "export NCCL_NET_PLUGIN="},
+		{"PluginMissing", "ok", "NCCL_NET_PLUGIN=kele", "error", "libnccl-net-kele.so", "export NCCL_NET_PLUGIN="},
+		{"PluginOfAnother", "ok", "NCCL_NET_PLUGIN=libm.so.6", "error", "is not Keel", "export NCCL_NET_PLUGIN="},
+		{"PluginStale", "ok", "NCCL_NET_PLUGIN=keel LD_LIBRARY_PATH=" + filepath.Dir(Copy(t, Plugin(t), otherRelease)), "warning", "test-release-2", "one build"},
+		{"PluginPassedOver", "ok", "NCCL_NET=IB", "error", "pass Keel over", "Unset NCCL_NET"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			status := 0
+			if c.level == "error" {
+				status = 1
+			}
+			d := diagnose(t, New(t, "doctor --json", hardware(t, c.devices, strings.Fields(c.env)...)...), status)
+			for _, f := range d.Findings {
+				if f.Level == c.level && strings.Contains(f.Problem, c.problem) && strings.Contains(f.Fix, c.fix) {
+					return
+				}
+			}
+			t.Errorf("want %s %q with the fix %q in %+v", c.level, c.problem, c.fix, d.Findings)
+		})
+	}
+}
+
+func TestDoctorLimits(t *testing.T) {
+	Program(t, nil, "sh", "-c", `ulimit -n 512 && exec "$0" doctor --strict`, Keel(t)).Exits(1).Says("only 512 files", "LimitNOFILE", "0 errors")
+
+	p := Program(t, hardware(t, "ok"), "sh", "-c", `ulimit -l 64 && exec "$0" doctor`, Keel(t))
+	if os.Geteuid() == 0 {
+		// Root may lock any amount, except in a user namespace.
+		p.SysProcAttr.Cloneflags = syscall.CLONE_NEWUSER
+	}
+	p.Exits(0).Says("only 64 KiB of memory may be locked", "ulimit -l unlimited")
+}
+
+func TestDoctorReadsNCCLConf(t *testing.T) {
+	for _, c := range []struct {
+		name, text, value, finding string
+		status                     int
+	}{
+		{"CommentsAndBlanks", "# NCCL_IB_TC=1\n\n  \n  # indented\nNCCL_IB_TC=106", "106", "", 0},
+		{"CRLF", "# a\r\n\r\nNCCL_IB_TC=106\r\n", "106", "CRLF", 0},
+		{"CR", "# a\rNCCL_IB_TC=106\r", "", "CR without LF", 0},
+		{"ByteOrderMark", "\ufeffNCCL_IB_TC=106\n", "", ":1: a byte order mark hides NCCL_IB_TC", 0},
+		{"UTF16", "\xff\xfeN\x00C\x00", "", "UTF-16", 0},
+		{"Export", "\nexport NCCL_IB_TC=106\n", "", `:2: NCCL takes "export NCCL_IB_TC"`, 0},
+		{"Spaces", "NCCL_IB_TC = 106\n", "", `takes "NCCL_IB_TC "`, 0},
+		{"NoValue", "NCCL_IB_TC 106\n", "", "skips the line", 0},
+		{"Quotes", "NCCL_IB_TC=\"106\"\n", `"106"`, "is literally", 1},
+		{"TrailingComment", "NCCL_IB_TC=106 # lossless\n", "106 # lossless", "is literally", 1},
+		{"Twice", "NCCL_IB_TC=106\nNCCL_IB_TC=1\n", "106", ":2: NCCL_IB_TC has no effect", 0},
+		{"Overridden", "NCCL_KEEL_TRANSPORT=verbs\n", "", "from environment comes first", 0},
+		{"Misspelt", "NCCL_IB_TIMOUT=20\n", "", ":1: NCCL_IB_TIMOUT", 0},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			home := t.TempDir()
+			must(t, os.WriteFile(filepath.Join(home, ".nccl.conf"), []byte(c.text), 0o644))
+			d := diagnose(t, New(t, "doctor --json", "HOME="+home), c.status)
+			var value, found string
+			for _, s := range d.Hosts[0].Settings {
+				if s.Name == "NCCL_IB_TC" {
+					value = s.Value
+				}
+			}
+			for _, f := range d.Findings {
+				if f.Topic == "settings" {
+					found += f.Problem + "\n"
+				}
+			}
+			if value != c.value || !strings.Contains(found, c.finding) || c.finding == "" && found != "" {
+				t.Errorf("want %q and %q, got %q and %q", c.value, c.finding, value, found)
+			}
+		})
+	}
+}
+
+func TestDoctorOnSeveralHosts(t *testing.T) {
+	ranks := Ranks(t, 3, "doctor")
+	ranks[2].Path = Copy(t, Keel(t), otherRelease)
+	AllExit(0, ranks...).Says("RANK HOST PORT ADDRESS MTU 0 1 2", "lo 127.0.0.1/8 65536 ok ok ok 2 ", "differ in the version of the command", "test-release-2 on", "every host:")
+	if text := ranks[1].Out.String(); text != "" {
+		t.Errorf("rank 1 printed %q", text)
+	}
+	d := diagnose(t, AllExit(0, Ranks(t, 3, "doctor --json")...), 0)
+	if len(d.Hosts) != 3 || len(d.Paths) != 6 || slices.ContainsFunc(d.Paths, func(p struct{ Error string }) bool { return p.Error != "" }) {
+		t.Errorf("got %+v", d)
+	}
+}
+
+// Each process has a simulated NIC to itself, so no rail joins them.
+func TestDoctorFindsMismatchedHosts(t *testing.T) {
+	ranks := Ranks(t, 3, "doctor")
+	for rank, devices := range []string{"ok,ok", "mtu1024,ib,ok"} {
+		ranks[rank].Env = append(ranks[rank].Env, hardware(t, devices, fmt.Sprint("SUBNET=", rank))...)
+	}
+	AllExit(1, ranks...).Says("4096 ok FAIL FAIL", "1024 FAIL ok FAIL", "differ in transport", "differ in the number of rails", "differ in the MTU of rail 0",
+		"differ in the link layer of rail 1: RoCE v2 on IPv4 on", "rail 0 fails on 6 of 6 paths")
+}
+
+func TestDoctorWithoutTheOtherHosts(t *testing.T) {
+	Ranks(t, 2, "doctor --wait 200ms")[0].Exits(1).Says("lo chosen", "could not confer", "--local")
+	Ranks(t, 2, "doctor --local")[0].Exits(0)
+}

@@ -1,0 +1,133 @@
+//go:build netns
+
+// Package netns tests the command across network namespaces and users. It needs root.
+package netns
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"keel/tests/command"
+)
+
+// host is a name and a network that last as long as a test.
+type host struct {
+	t   *testing.T
+	pid string
+}
+
+func newHost(t *testing.T, name string) host {
+	p := command.Program(t, nil, "unshare", "--net", "--uts", "sh", "-ec", `hostname "$0"; ip link set lo up; echo ready; exec sleep 120`, name)
+	return host{t, fmt.Sprint(p.Await("ready").Process.Pid)}
+}
+
+func (h host) program(env []string, argv ...string) *command.Process {
+	return command.Program(h.t, env, slices.Concat([]string{"nsenter", "--net", "--uts", "--target", h.pid}, argv)...)
+}
+
+func (h host) ip(format string, args ...any) {
+	h.t.Helper()
+	p := h.program(nil, "ip", "-batch", "-")
+	p.Stdin = strings.NewReader(strings.ReplaceAll(fmt.Sprintf(format, args...), "; ", "\n"))
+	p.Exits(0)
+}
+
+// cluster is three hosts, whose rail0 and rail1 each lead to a bridge in the switch.
+type cluster struct {
+	host
+	nodes []host
+}
+
+func newCluster(t *testing.T) cluster {
+	c := cluster{host: newHost(t, "switch")}
+	c.ip("link add net0 up type bridge; link add net1 up type bridge")
+	for i := range 3 {
+		node := newHost(t, fmt.Sprint("node", i))
+		for rail := range 2 {
+			c.ip("link add n%dr%d master net%[2]d up type veth peer name rail%[2]d netns %s", i, rail, node.pid)
+			node.ip("addr add 10.78.%d.%d/24 dev rail%[1]d; link set rail%[1]d up", rail, i+1)
+		}
+		c.nodes = append(c.nodes, node)
+	}
+	for _, node := range c.nodes {
+		// The kernel announces a carrier up to a second late.
+		var links *command.Process
+		command.Eventually(t, c, func() bool {
+			links = node.program(nil, "ip", "link").Exits(0)
+			return strings.Count(links.Out.String(), "state UP") == 2
+		})
+	}
+	return c
+}
+
+func (c cluster) String() string { return "links that are not up" }
+
+func (c cluster) run(line string, status int) *command.Process {
+	var ranks []*command.Process
+	for rank, node := range c.nodes {
+		env := []string{fmt.Sprint("RANK=", rank), "WORLD_SIZE=3", "KEEL_RENDEZVOUS=10.78.0.1:29600", "NCCL_SOCKET_IFNAME=rail"}
+		ranks = append(ranks, node.program(env, append([]string{command.Keel(c.t)}, strings.Fields(line)...)...))
+	}
+	return command.AllExit(status, ranks...)
+}
+
+func TestAcrossHosts(t *testing.T) {
+	command.Keel(t)
+	c := newCluster(t)
+	for _, operation := range []string{"sendrecv", "allreduce", "alltoall", "put", "barrier"} {
+		c.run("bench "+operation+" -e 2M -f 512 -n 2 -w 1 --device 1", 0).Says("rank 2: node2", "rail1")
+	}
+	c.run("doctor", 0).Says("0 node0 rail0 10.78.0.1/24 1500 ok ok ok", "2 node2 rail1 10.78.1.3/24 1500 ok ok ok")
+
+	c.ip("link set n2r1 nomaster")
+	c.nodes[1].ip("link set rail0 mtu 1400")
+	c.run("doctor --timeout 2s", 1).Says("2 node2 rail0 10.78.0.3/24 1500 ok ok ok", "10.78.1.1/24 1500 ok ok FAIL", "10.78.1.3/24 1500 FAIL FAIL ok",
+		"rail 1 fails on 4 of 6 paths, all to or from node2 (rank 2)", "the MTU of rail 0", "1400 on node1")
+}
+
+const nobody = 65534
+
+func TestStatIsPrivate(t *testing.T) {
+	job := command.New(t, command.Endless).Await(command.Begun)
+	command.New(t, "stat -i 10ms"+command.PIDs(job)).Exits(0)
+	stranger := command.New(t, "stat"+command.PIDs(job))
+	stranger.Path, stranger.Dir = command.Copy(t, stranger.Path, bytes.Clone), "/"
+	stranger.SysProcAttr.Credential = &syscall.Credential{Uid: nobody, Gid: nobody}
+	stranger.Exits(3)
+
+	// The job must refuse too, and not only the command.
+	table, _ := os.ReadFile("/proc/net/unix")
+	fields := strings.Fields(string(table))
+	i := slices.IndexFunc(fields, func(f string) bool { return strings.HasPrefix(f, fmt.Sprintf("@keel-stat/0/%d/", job.Process.Pid)) })
+	if i < 0 {
+		t.Fatalf("no socket of %d in\n%s", job.Process.Pid, table)
+	}
+	// The raw call changes this thread alone, which ends with the goroutine.
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		if _, _, errno := syscall.RawSyscall(syscall.SYS_SETRESUID, nobody, nobody, nobody); errno != 0 {
+			done <- errno
+			return
+		}
+		c, err := net.Dial("unix", fields[i])
+		if err == nil {
+			defer c.Close()
+			if answer, _ := io.ReadAll(c); len(answer) > 0 {
+				err = fmt.Errorf("another user read %s", answer)
+			}
+		}
+		done <- err
+	}()
+	if err := <-done; err != nil {
+		t.Error(err)
+	}
+}
