@@ -41,9 +41,7 @@ lib: deps
 	@rm -f $(LIB:.so=.h)
 
 command: deps
-ifneq ($(wildcard cmd/keel),)
 	$(GO_BUILD) -ldflags '$(GO_LDFLAGS)' -o $(OUT)/bin/keel ./cmd/keel
-endif
 
 host:
 	tests/host/build.sh $(OUT)/bin $(HOST_CFLAGS)
@@ -93,6 +91,8 @@ fuzz: deps ## every fuzzer, for FUZZTIME each
 
 lint: deps ## golangci-lint, which includes gofmt and go vet
 	$(LINTER) run --allow-parallel-runners
+
+include build/install.mk
 
 clean: ## remove what the build made
 	rm -rf build/bin build/deps build/lib build/out

@@ -1,0 +1,3 @@
+#!/bin/sh
+# Runs after a package has been installed or removed.
+exec /sbin/ldconfig
