@@ -82,7 +82,7 @@ func (b *batch) expect(deadline time.Time, allowed ...error) {
 				complain("does not say on one line who failed and what to check")
 			case !deadline.IsZero() && r.returned.After(deadline):
 				complain("returned %v late", r.returned.Sub(deadline))
-			case r.closed.Sub(r.returned) > promise:
+			case r.closed.Sub(r.returned) > grace:
 				complain("took %v to close", r.closed.Sub(r.returned))
 			case r.bystanderErr != nil:
 				complain("lost another connection: %v", r.bystanderErr)
@@ -146,7 +146,7 @@ func TestKillSweep(t *testing.T) {
 			b := stage(t, w.Spawn(harness.Options{}), s, s, p, points)
 			b.child.Kill()
 			b.orphan()
-			b.expect(time.Now().Add(promise), ncclnet.ErrRemote, errLauncher)
+			b.expect(time.Now().Add(grace), ncclnet.ErrRemote, errLauncher)
 			return b.reached()
 		})
 	})
@@ -184,7 +184,7 @@ func TestAbortSweep(t *testing.T) {
 			for _, j := range b.jobs {
 				j.abort(errAborted)
 			}
-			b.expect(time.Now().Add(promise), errAborted, ncclnet.ErrRemote)
+			b.expect(time.Now().Add(grace), errAborted, ncclnet.ErrRemote)
 			child.Resume()
 			must(t, child.Do(&thaw{Forsaken: true}))
 			return b.reached()

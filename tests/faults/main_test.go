@@ -28,6 +28,9 @@ const (
 	patience = 20 * time.Second
 )
 
+// grace is promise for the sweeps, in which many ranks end at once.
+var grace = promise
+
 // peerTimeout returns the deadline for a silent peer, and the value of its setting.
 func peerTimeout(short time.Duration) (time.Duration, string) {
 	if *full {

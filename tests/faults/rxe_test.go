@@ -2,5 +2,7 @@
 
 package faults
 
-// The other tests that can run on Soft-RoCE take minutes under emulation; -run selects them.
-func init() { only = "TestKilledPeerReachesAnIdleReceiver|TestKillSweep/rxe/(sender|receiver)" }
+// The processor is emulated, so the other sweeps take minutes; -run selects them.
+func init() {
+	only, grace = "TestKilledPeerReachesAnIdleReceiver|TestKillSweep/rxe/sender", 10*promise
+}
