@@ -19,6 +19,7 @@ import (
 	"keel/cmd/keel/internal/manual"
 	"keel/cmd/keel/internal/ui"
 	"keel/cmd/keel/internal/watch"
+	"keel/gin"
 	"keel/internal/version"
 	"keel/ncclnet"
 )
@@ -84,7 +85,7 @@ func run(args []string) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal kills
-	out := ui.New(line.JSON, line.Color)
+	out := ui.New(line.JSON, line.Color, gin.RankIn(os.Environ()) <= 0)
 	command.BindTo(ctx, (*context.Context)(nil))
 	err = errors.Join(command.Run(out), out.Close())
 	switch {

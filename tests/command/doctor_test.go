@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 )
 
@@ -93,12 +92,11 @@ func TestDoctorFindings(t *testing.T) {
 func TestDoctorLimits(t *testing.T) {
 	Program(t, nil, "sh", "-c", `ulimit -n 512 && exec "$0" doctor --strict`, Keel(t)).Exits(1).Says("only 512 files", "LimitNOFILE", "0 errors")
 
-	p := Program(t, hardware(t, "ok"), "sh", "-c", `ulimit -l 64 && exec "$0" doctor`, Keel(t))
+	argv := []string{"sh", "-c", `ulimit -l 64 && exec "$0" doctor`, Keel(t)}
 	if os.Geteuid() == 0 {
-		// Root may lock any amount, except in a user namespace.
-		p.SysProcAttr.Cloneflags = syscall.CLONE_NEWUSER
+		argv = append([]string{"setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"}, argv...)
 	}
-	p.Exits(0).Says("only 64 KiB of memory may be locked", "ulimit -l unlimited")
+	Program(t, hardware(t, "ok"), argv...).Exits(0).Says("only 64 KiB of memory may be locked", "ulimit -l unlimited")
 }
 
 func TestDoctorReadsNCCLConf(t *testing.T) {
@@ -116,6 +114,7 @@ func TestDoctorReadsNCCLConf(t *testing.T) {
 		{"NoValue", "NCCL_IB_TC 106\n", "", "skips the line", 0},
 		{"Quotes", "NCCL_IB_TC=\"106\"\n", `"106"`, "is literally", 1},
 		{"TrailingComment", "NCCL_IB_TC=106 # lossless\n", "106 # lossless", "is literally", 1},
+		{"Long", "NCCL_IB_TC=" + strings.Repeat("0", 1023) + "1", strings.Repeat("0", 1023), "cuts the value", 0},
 		{"Twice", "NCCL_IB_TC=106\nNCCL_IB_TC=1\n", "106", ":2: NCCL_IB_TC has no effect", 0},
 		{"Overridden", "NCCL_KEEL_TRANSPORT=verbs\n", "", "from environment comes first", 0},
 		{"Misspelt", "NCCL_IB_TIMOUT=20\n", "", ":1: NCCL_IB_TIMOUT", 0},

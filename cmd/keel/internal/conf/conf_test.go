@@ -15,7 +15,7 @@ func parsed(text string) *Config {
 }
 
 func FuzzParse(f *testing.F) {
-	for _, seed := range []string{"# note\n\nA=1\nB=x=y", "A=1\r\nA=2\r\n", "\ufeffA=1", "export A='1' # b", "SET=again\n=\r", "A\x00=\x00", "A=" + strings.Repeat("x", 1100)} {
+	for _, seed := range []string{"# note\n\nA=1\nB=x=y", "A=1\r\nA=2\r\n", "\ufeffA=1", "export A='1' # b", "SET=again\n=\r", "A\x00=\x00"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

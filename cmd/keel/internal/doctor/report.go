@@ -188,12 +188,13 @@ func (r *report) printMatrix(out *ui.Output, rail int) {
 	}
 	rows := [][]string{{"RANK", "HOST", "PORT", "ADDRESS", "MTU"}}
 	for rank, h := range r.Hosts {
-		p := &port{Name: "-"}
+		row := []string{fmt.Sprint(rank), h.Name, "-", "-", "-"}
 		if rails := h.rails(); rail < len(rails) {
-			p = rails[rail]
+			p := rails[rail]
+			row = append(row[:2], p.Name, p.Address, fmt.Sprint(p.MTU))
 			record(rank, rank, p.Test == "ok")
 		}
-		rows = append(rows, []string{fmt.Sprint(rank), h.Name, p.Name, p.Address, fmt.Sprint(p.MTU)})
+		rows = append(rows, row)
 	}
 	if len(r.Hosts) > mostColumns && len(failing) == 0 {
 		out.Headingf("Rail %d: all %d paths work", rail, len(cells))

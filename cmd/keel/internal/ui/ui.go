@@ -49,13 +49,14 @@ type Output struct {
 	err     error
 }
 
-// New returns the output. colour is "auto", "always" or "never".
-func New(asJSON bool, colour string) *Output {
+// New returns the output. colour is "auto", "always" or "never". Of the
+// processes that share a terminal, only the one that leads shows progress.
+func New(asJSON bool, colour string, leads bool) *Output {
 	// Open MPI gives each rank a pseudo-terminal, wherever its own output goes.
 	plain := os.Getenv("TERM") == "dumb" || os.Getenv("OMPI_COMM_WORLD_RANK") != ""
 	terminal := func(f *os.File) bool { return !plain && term.IsTerminal(int(f.Fd())) }
 	o := &Output{JSON: asJSON, screen: terminal(os.Stdout) && !asJSON}
-	o.progress = o.screen && terminal(os.Stderr)
+	o.progress = leads && o.screen && terminal(os.Stderr)
 	o.colour = colour == "always" || colour == "auto" && o.screen && os.Getenv("NO_COLOR") == ""
 	return o
 }
