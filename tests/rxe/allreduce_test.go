@@ -24,7 +24,8 @@ type job struct {
 
 func startJob(t *testing.T, args ...string) *job {
 	cmd := exec.Command(build.Program(), append([]string{"allreduce", "lib=" + build.Plugin(), "ranks=2", "min=512K", "max=2M", "seconds=300"}, args...)...)
-	cmd.Env = append(os.Environ(), host.OverVerbs, shortRetries, "NCCL_SOCKET_IFNAME=lo", "NCCL_DEBUG=INFO", "NCCL_KEEL_FAILBACK_DELAY=0.5")
+	// The harness leaves the settings of earlier tests in this process.
+	cmd.Env = append(os.Environ(), host.OverVerbs, shortRetries, "NCCL_IB_HCA=rxe", "NCCL_SOCKET_IFNAME=lo", "NCCL_DEBUG=INFO", "NCCL_KEEL_FAILBACK_DELAY=0.5")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	output, err := cmd.StdoutPipe()
 	if cmd.Stderr = cmd.Stdout; err == nil {
