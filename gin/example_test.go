@@ -77,7 +77,7 @@ func ExampleAlltoall() {
 		send[0] = step
 		check(a.Start())
 		check(a.Wait(ctx))
-		fmt.Println(receive)
+		fmt.Printf("%d\n", receive)
 	}
 	check(a.Close(ctx))
 	// Output:

@@ -97,7 +97,7 @@ func (j *job) judge(f fault) error {
 			return errCorrupt
 		case errors.Is(r.err, errLauncher):
 		case class != errs.System && class != errs.Remote:
-			return fmt.Errorf("rank %d reports %v", r.id, class)
+			return fmt.Errorf("rank %d reports %w", r.id, class)
 		case class == errs.System && !names:
 			return fmt.Errorf("rank %d blames itself for something other than the first fault", r.id)
 		case class == errs.System && f.victim != anyone && r.id != f.victim:
