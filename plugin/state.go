@@ -103,6 +103,7 @@ func (s *state) open() (*ncclnet.Net, error) {
 		}
 	}
 	s.fused = nil
+	offerFusion(net.Internals().Fabric != nil)
 	return net, nil
 }
 
@@ -149,7 +150,7 @@ func (s *state) sweep(owner *session) (err error) {
 }
 
 // beginLegacy serves the init of tables before v11. NCCL calls it once each time
-// that it loads the library, and then takes every device to be physical.
+// that it loads the library.
 func (s *state) beginLegacy() error {
 	r, err := s.begin(settings.Unset)
 	if err != nil {

@@ -31,6 +31,7 @@ struct keel_memory {
 
 void keel_set_logger(ncclDebugLogger_t logger);
 void keel_log(bool warning, const char *line);
+void keel_offer_fusion(bool offered);
 const void *keel_table(const char *symbol);
 
 // The members that every table has.

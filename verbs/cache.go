@@ -12,8 +12,8 @@ import (
 )
 
 // Cache shares registrations among those who use the same pages in the same
-// way. An entry lasts only while it is leased, and serves only the very same
-// pages, so it cannot outlive the mapping behind it. The zero Cache is ready.
+// way. An entry is found only while someone leases those very pages, so it cannot
+// outlive the mapping behind it. The zero Cache is ready.
 type Cache struct {
 	mu      sync.Mutex
 	entries map[cacheKey]*cacheEntry
@@ -38,7 +38,8 @@ type cacheEntry struct {
 
 type sharedMR struct {
 	*MR
-	leases int
+	entry  *cacheEntry
+	leases int // guarded by entry.mu
 }
 
 // Lease is one user's share of some memory's registrations. It is not safe for
@@ -48,7 +49,7 @@ type Lease struct {
 	key    cacheKey
 	entry  *cacheEntry
 	memory Memory
-	held   map[*PD]*MR
+	held   map[*PD]*sharedMR
 }
 
 // Lease returns a lease on m that is not yet registered anywhere.
@@ -66,12 +67,15 @@ func (c *Cache) Lease(m Memory, access Access) *Lease {
 		c.entries[key] = entry
 	}
 	entry.leases++
-	return &Lease{c, key, entry, m, map[*PD]*MR{}}
+	return &Lease{c, key, entry, m, map[*PD]*sharedMR{}}
 }
 
 // On returns the registration in pd, making it if need be.
 func (l *Lease) On(pd *PD) (*MR, error) {
 	if mr := l.held[pd]; mr != nil {
+		return mr.MR, nil
+	}
+	if mr := l.borrow(pd); mr != nil {
 		return mr, nil
 	}
 	l.entry.mu.Lock()
@@ -85,12 +89,42 @@ func (l *Lease) On(pd *PD) (*MR, error) {
 		if err != nil {
 			return nil, err
 		}
-		shared = &sharedMR{MR: mr}
+		shared = &sharedMR{MR: mr, entry: l.entry}
 		l.entry.mrs[pd] = shared
 	}
+	return l.hold(pd, shared), nil
+}
+
+// hold needs the lock of the registration's entry.
+func (l *Lease) hold(pd *PD, shared *sharedMR) *MR {
 	shared.leases++
-	l.held[pd] = shared.MR
-	return shared.MR, nil
+	l.held[pd] = shared
+	return shared.MR
+}
+
+// borrow returns a registration of GPU memory around the lease's, or nil. NCCL 2.20 to
+// 2.23 register a part of a user's registered buffer again for each transfer.
+func (l *Lease) borrow(pd *PD) *MR {
+	if !l.key.gpu || l.key.dmabuf {
+		return nil
+	}
+	var around []*cacheEntry
+	l.cache.mu.Lock()
+	for key, e := range l.cache.entries {
+		if key.gpu && key.access == l.key.access && key.addr <= l.key.addr && uint64(l.key.addr-key.addr)+l.key.size <= key.size {
+			around = append(around, e)
+		}
+	}
+	l.cache.mu.Unlock()
+	var mr *MR
+	for _, e := range around {
+		e.mu.Lock()
+		if shared := e.mrs[pd]; shared != nil && mr == nil {
+			mr = l.hold(pd, shared)
+		}
+		e.mu.Unlock()
+	}
+	return mr
 }
 
 // ReleaseDescriptor says that the caller is about to close the dma-buf
@@ -120,20 +154,23 @@ func (l *Lease) ReleaseDescriptor(keep bool) error {
 
 // Trim gives up the registrations outside the domains that are still needed.
 func (l *Lease) Trim(needed func(*PD) bool) (err error) {
-	l.entry.mu.Lock()
-	defer l.entry.mu.Unlock()
-	for pd := range l.held {
-		if needed(pd) {
-			continue
-		}
-		delete(l.held, pd)
-		shared := l.entry.mrs[pd]
-		if shared.leases--; shared.leases == 0 {
-			delete(l.entry.mrs, pd)
-			err = errs.Join(err, shared.Close())
+	for pd, shared := range l.held {
+		if !needed(pd) {
+			delete(l.held, pd)
+			err = errs.Join(err, shared.release(pd))
 		}
 	}
 	return err
+}
+
+func (s *sharedMR) release(pd *PD) error {
+	s.entry.mu.Lock()
+	defer s.entry.mu.Unlock()
+	if s.leases--; s.leases > 0 {
+		return nil
+	}
+	delete(s.entry.mrs, pd)
+	return s.Close()
 }
 
 // Close ends the lease.

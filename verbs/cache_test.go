@@ -51,6 +51,31 @@ func TestCacheSharesOnlyTheSameUseOfTheSamePages(t *testing.T) {
 	h.expectMRs(0, 4)
 }
 
+func TestPartsOfGPUMemoryShareItsRegistrationWhileThatIsLeased(t *testing.T) {
+	config := simnic.Default()
+	config.Peermem = true
+	h := start(t, config)
+	gpu, err := h.AllocGPU(1 << 20)
+	check(t, err)
+	defer gpu.Free()
+	var cache verbs.Cache
+	pd := h.pd(0)
+	lease := func(offset, size uint64) *verbs.Lease {
+		l := cache.Lease(verbs.Memory{Addr: verbs.Addr(gpu.Addr) + verbs.Addr(offset), Size: size, GPU: true}, writable)
+		h.on(l, pd)
+		return l
+	}
+	whole, part := lease(0, 1<<19), lease(1<<16, 1<<16)
+	h.expectMRs(1, 1)
+	check(t, lease(1<<18, 1<<19).Close())
+	h.expectMRs(1, 2)
+	check(t, whole.Close())
+	check(t, lease(1<<18, 1<<16).Close())
+	h.expectMRs(1, 3)
+	check(t, part.Close())
+	h.expectMRs(0, 3)
+}
+
 func TestTrimKeepsWhatOthersUse(t *testing.T) {
 	h := start(t, simnic.Default())
 	home, spare, m := h.pd(0), h.pd(1), h.pages(1)

@@ -8,17 +8,21 @@ import "math/bits"
 // LinkLayer is the kind of network behind a port.
 type LinkLayer uint8
 
-// The link layers.
+// The link layers. Unspecified is a fabric without reliable connections, such as EFA.
 const (
-	InfiniBand LinkLayer = C.IBV_LINK_LAYER_INFINIBAND
-	Ethernet   LinkLayer = C.IBV_LINK_LAYER_ETHERNET
+	Unspecified LinkLayer = C.IBV_LINK_LAYER_UNSPECIFIED
+	InfiniBand  LinkLayer = C.IBV_LINK_LAYER_INFINIBAND
+	Ethernet    LinkLayer = C.IBV_LINK_LAYER_ETHERNET
 )
 
 func (l LinkLayer) String() string {
-	if l == Ethernet {
+	switch l {
+	case InfiniBand:
+		return "InfiniBand"
+	case Ethernet:
 		return "RoCE"
 	}
-	return "InfiniBand"
+	return "unspecified"
 }
 
 // Port is the state of a port at one moment.
@@ -56,10 +60,9 @@ func (d *Device) Port(number int) (Port, error) {
 		return Port{}, err
 	}
 	return Port{
-		Number: number,
-		Active: attr.state == C.IBV_PORT_ACTIVE,
-		// Old drivers leave the layer unspecified, which means InfiniBand.
-		Link:       max(LinkLayer(attr.link_layer), InfiniBand),
+		Number:     number,
+		Active:     attr.state == C.IBV_PORT_ACTIVE,
+		Link:       LinkLayer(attr.link_layer),
 		LID:        uint16(attr.lid),
 		MTU:        128 << attr.active_mtu,
 		Speed:      byBit(laneSpeeds[:], uint(speed)) * byBit(laneCounts[:], uint(attr.active_width)),

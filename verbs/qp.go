@@ -121,15 +121,24 @@ type ECE struct{ Vendor, Options uint32 }
 func (q *QP) ECE() (ECE, error) {
 	var ece C.struct_ibv_ece
 	errno := C.keel_ibv_query_ece(ibv, q.qp, &ece)
-	if errno == C.int(unix.EOPNOTSUPP) || errno == C.int(unix.EPROTONOSUPPORT) {
+	if lacksECE(errno) {
 		return ECE{}, nil
 	}
 	return ECE{uint32(ece.vendor_id), uint32(ece.options)}, status("ibv_query_ece", errno)
 }
 
-// SetECE applies the peer's options, before Connect.
-func (q *QP) SetECE(e ECE) error {
-	return status("ibv_set_ece", C.keel_ibv_set_ece(ibv, q.qp, &C.struct_ibv_ece{vendor_id: C.uint32_t(e.Vendor), options: C.uint32_t(e.Options)}))
+// SetECE applies the peer's options, before Connect, and reports whether the NIC
+// has ECE. An mlx5 that lacks it answers [QP.ECE] all the same.
+func (q *QP) SetECE(e ECE) (bool, error) {
+	errno := C.keel_ibv_set_ece(ibv, q.qp, &C.struct_ibv_ece{vendor_id: C.uint32_t(e.Vendor), options: C.uint32_t(e.Options)})
+	if lacksECE(errno) {
+		return false, nil
+	}
+	return errno == 0, status("ibv_set_ece", errno)
+}
+
+func lacksECE(errno C.int) bool {
+	return unix.Errno(errno) == unix.EOPNOTSUPP || unix.Errno(errno) == unix.EPROTONOSUPPORT
 }
 
 // Raw returns the address of the struct ibv_qp.

@@ -175,8 +175,10 @@ func TestECE(t *testing.T) {
 	for device, want := range []uint32{0b011, 0b010, 0} {
 		qp, err := h.qp(device, verbs.QPConfig{})
 		check(t, err)
-		if device == 1 {
-			check(t, qp.SetECE(offer))
+		if device > 0 {
+			if has, err := qp.SetECE(offer); err != nil || has != (want != 0) {
+				t.Errorf("setting ECE on device %d: got %t, %v", device, has, err)
+			}
 		}
 		if offer, err = qp.ECE(); err != nil || offer.Options != want {
 			t.Errorf("device %d has %+v, %v; want options %#b", device, offer, err, want)

@@ -37,6 +37,7 @@ type Instance struct {
 	mu       sync.Mutex
 	devices  []*Device
 	physical int
+	retired  bool // the fused devices are not listed
 }
 
 // Open reads the settings and chooses the transport and its devices.
@@ -135,6 +136,9 @@ func gpuDirect(n *fabric.NIC) string {
 func (in *Instance) Devices() []*Device {
 	in.mu.Lock()
 	defer in.mu.Unlock()
+	if in.retired {
+		return slices.Clone(in.devices[:in.physical])
+	}
 	return slices.Clone(in.devices)
 }
 

@@ -41,9 +41,16 @@ type Device struct {
 }
 
 func nicDevices(nics []*fabric.NIC) (devices []*Device) {
+	// The functions of one card share a GUID and are each port 1. NCCL would take them
+	// for one link, so their numbers are moved apart.
+	earlier := map[string]int{}
 	for _, n := range nics {
+		port := n.Port.Number + earlier[n.PCIPath]
+		if n.PCIPath != "" {
+			earlier[n.PCIPath]++
+		}
 		devices = append(devices, &Device{
-			Name: n.Name, PCIPath: n.PCIPath, GUID: n.Device.GUID, Speed: n.Port.Speed, Port: n.Port.Number, Rail: n.Rail, Plane: n.Plane,
+			Name: n.Name, PCIPath: n.PCIPath, GUID: n.Device.GUID, Speed: n.Port.Speed, Port: port, Rail: n.Rail, Plane: n.Plane,
 			MaxComms: n.Device.MaxQPs, MaxRecvs: gate.MaxGroup, MaxMessage: int(min(n.Port.MaxMessage, maxMessage)),
 			PeerMemory: n.PeerMemory, DMABuf: n.DMABuf, Members: []int{n.Index}, NICs: []*fabric.NIC{n},
 		})
@@ -87,6 +94,9 @@ func (d *Device) Admit(m verbs.Memory) error {
 func (in *Instance) Fuse(members []int) (int, error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
+	if in.retired {
+		in.devices, in.retired = slices.Clip(in.devices[:in.physical]), false
+	}
 	switch {
 	case in.Fabric == nil:
 		return 0, errs.Usage.Errorf("TCP interfaces cannot be fused")
@@ -148,13 +158,15 @@ func (in *Instance) fusedPlane(members []int) int {
 	return id
 }
 
-// Unfuse forgets the fused devices, and returns their members. Connections on them go on.
+// Unfuse stops listing the fused devices, and returns their members. Their indices
+// work until the next [Instance.Fuse], since NCCL before 2.28 remembers them across a
+// reload, and their connections go on.
 func (in *Instance) Unfuse() (members [][]int) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	for _, d := range in.devices[in.physical:] {
 		members = append(members, d.Members)
 	}
-	in.devices = slices.Clip(in.devices[:in.physical])
+	in.retired = true
 	return members
 }

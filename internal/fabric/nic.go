@@ -100,6 +100,9 @@ func (n *NIC) lookUp() (verbs.Port, error) {
 	if n.setDown(!port.Active); n.down {
 		return port, errDown
 	}
+	if port.Link != verbs.InfiniBand && port.Link != verbs.Ethernet {
+		return port, errors.New("it is neither InfiniBand nor RoCE")
+	}
 	table, err := n.Device.GIDs(port)
 	if err != nil {
 		return port, err

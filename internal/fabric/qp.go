@@ -91,11 +91,14 @@ func Compatible(local, remote Address) error {
 // Negotiate takes up the peer's ECE options and puts the outcome in q.Local. The
 // end that answers calls it before replying, and the other on the reply.
 func (q *QP) Negotiate(theirs verbs.ECE) (err error) {
-	if theirs == (verbs.ECE{}) || theirs.Vendor != q.Local.ECE.Vendor {
-		q.Local.ECE = verbs.ECE{}
-		return nil
+	agreed := theirs != (verbs.ECE{}) && theirs.Vendor == q.Local.ECE.Vendor
+	if agreed {
+		agreed, err = q.SetECE(theirs)
 	}
-	return q.SetECE(theirs)
+	if !agreed {
+		q.Local.ECE = verbs.ECE{}
+	}
+	return err
 }
 
 var errNoRoute = errors.New("check that the two ports are on one network, and the GID index")

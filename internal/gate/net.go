@@ -219,6 +219,20 @@ func (n *Net) Submit() { C.keel_net_submit(n.c()) }
 // Advance finishes the groups whose lanes the handler has cleared. It needs the lock.
 func (n *Net) Advance() { C.keel_net_advance(n.c()) }
 
+// Settle finishes the sends before the group delivered, and reports whether that is
+// one that the receiver can have reached. It needs the lock.
+func (n *Net) Settle(delivered uint32) bool {
+	done := n.Done.Load()
+	if delivered-done > n.Submitted-done {
+		return false
+	}
+	for seq := done; seq != delivered; seq++ {
+		n.Group(seq).Lanes = 0
+	}
+	n.Advance()
+	return true
+}
+
 // Rewind makes every unfinished group wait to be submitted again, and returns the
 // position of the first. It needs the lock.
 func (n *Net) Rewind() (position uint32) {

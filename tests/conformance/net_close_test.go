@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"errors"
+	"strconv"
 	"testing"
 
 	"keel/tests/harness"
@@ -52,15 +53,19 @@ func TestCloseAfterSendFailsNoReceive(t *testing.T) {
 }
 
 func TestCloseAfterReceiveFailsNoSend(t *testing.T) {
-	on{newest: true}.net(t, func(s suite) {
-		link := s.Link(s.table)
-		from, to := link.Send.Memory(100, harness.Host), link.Recv.Memory(100, harness.Host)
-		receive := must(link.Recv.Expect(to.Span))(s)
-		send := must(link.Send.Post(from.Span))(s)
-		s.Wait(receive)
-		s.Must(errors.Join(to.Close(), link.Recv.Close(), link.Recv.Plugin.Close()))
-		s.Wait(send)
-	})
+	for _, size := range []int{100, 1 << 18} {
+		t.Run(strconv.Itoa(size), func(t *testing.T) {
+			on{newest: true, rig: settings("NCCL_SOCKET_NTHREADS=2")}.net(t, func(s suite) {
+				link := s.Link(s.table)
+				from, to := link.Send.Memory(size, harness.Host), link.Recv.Memory(size, harness.Host)
+				receive := must(link.Recv.Expect(to.Span))(s)
+				send := must(link.Send.Post(from.Span))(s)
+				s.Wait(receive)
+				s.Must(errors.Join(to.Close(), link.Recv.Close(), link.Recv.Plugin.Close()))
+				s.Wait(send)
+			})
+		})
+	}
 }
 
 func TestPeerLeavesAWaitingReceive(t *testing.T) {

@@ -259,6 +259,24 @@ func TestFusedDevicesOfAPinnedLibrary(t *testing.T) {
 	})
 }
 
+// These releases remember the fused devices across a reload, and do not make them again.
+func TestQuirkFusedIndicesOfEarlyNCCL(t *testing.T) {
+	on{since: 9, until: 10, simulated: true}.net(t, func(s suite) {
+		host := s.Spawn(harness.Options{})
+		dev := must(host.Open(s.table).Fuse(0))(s)
+		p := host.Open(s.table)
+		s.Connect(p, dev, p, dev).Prove(1000)
+	})
+}
+
+// NCCL 2.24 to 2.26 fail or spin if makeVDevice refuses a single device.
+func TestQuirkFusingIsOfferedOnlyWhereItWorks(t *testing.T) {
+	on{contract: true, since: 9, plain: true}.net(t, func(s suite) {
+		_, err := s.open(0).Fuse(0)
+		s.assert(s.Rig.Verbs && err == nil || !s.Rig.Verbs && errors.Is(err, harness.Absent), "got %v", err)
+	})
+}
+
 func TestFuseRefusals(t *testing.T) {
 	on{since: 9, verbs: true}.net(t, func(s suite) {
 		s.AllowWarnings()

@@ -17,6 +17,8 @@ const (
 	Host   MemoryType = C.NCCL_PTR_HOST
 	CUDA   MemoryType = C.NCCL_PTR_CUDA
 	DMABuf MemoryType = C.NCCL_PTR_DMABUF
+	// HostDMABuf registers DMABuf memory by descriptor, and calls it host memory.
+	HostDMABuf = Host | DMABuf
 )
 
 // Seed names a pattern of bytes.

@@ -228,14 +228,14 @@ func (p *Plugin) register(owner *resource, object ref, s Span, flags MRFlags) (*
 	c := call{op: C.OP_REG, object: object, memory_type: C.int(s.memory), mr_flags: C.uint64_t(flags)}
 	c.spans[0] = s.byAddress()
 	name := "regMr"
-	if s.memory == DMABuf {
+	if s.memory == DMABuf || s.memory == HostDMABuf {
 		export := exportDMABuf{Address: s.buffer.address}
 		if err := p.Process.Do(&export); err != nil {
 			return nil, err
 		}
 		// NCCL closes the descriptor as soon as the call returns.
 		defer p.Process.tidy(&closeFile{export.FD})
-		name, c.op, c.memory_type = "regMrDmaBuf", C.OP_REG_DMABUF, C.int(CUDA)
+		name, c.op, c.memory_type = "regMrDmaBuf", C.OP_REG_DMABUF, C.int(cmp.Or(s.memory&Host, CUDA))
 		c.fd, c.fd_offset = C.int(export.FD), C.uint64_t(export.Offset+s.start)
 	}
 	if err := p.call(name, &c); err != nil {

@@ -105,7 +105,7 @@ func TestECE(t *testing.T) {
 		setting       string
 	}{
 		"CommonOptions":   {[2]uint32{0b0111, 0b1110}, [2]uint32{0b0110, 0b0110}, "1"},
-		"ReceiverLacksIt": {[2]uint32{0b0111, 0}, [2]uint32{0b0111, 0}, "1"},
+		"ReceiverLacksIt": {[2]uint32{0b0111, 0}, [2]uint32{0, 0}, "1"},
 		"SenderLacksIt":   {[2]uint32{0, 0b1110}, [2]uint32{0, 0b1110}, "1"},
 		"TurnedOff":       {[2]uint32{0b0111, 0b1110}, [2]uint32{0b0111, 0b1110}, "0"},
 	} {

@@ -150,12 +150,19 @@ func TestInfiniBandToRoCEIsRefusedByName(t *testing.T) {
 
 // NVIDIA/nccl#1755
 func TestPortsHaveDistinctIdentities(t *testing.T) {
-	s := simulate(t, simnic.Config{Devices: []simnic.Device{{Ports: make([]simnic.Port, 2)}, {}}})
+	const card = "pci0000:00/0000:00:09.0/0000:09:00."
+	s := simulate(t, simnic.Config{Devices: []simnic.Device{{Ports: make([]simnic.Port, 2)}, {}, {GUID: 7, PCI: card + "0"}, {GUID: 7, PCI: card + "1"}}})
 	seen := map[[2]uint64]bool{}
 	for _, d := range s.devices(s.open()) {
 		seen[[2]uint64{d.GUID, uint64(d.Port)}] = true
 	}
-	s.assert(len(seen) == 3, "3 ports have the identities %v", seen)
+	s.assert(len(seen) == 5, "5 ports have the identities %v", seen)
+}
+
+func TestFabricWithoutReliableConnectionsIsLeftToTCP(t *testing.T) {
+	s := simulate(t, withPorts(simnic.Port{OtherLink: true}), "NCCL_KEEL_TRANSPORT=auto")
+	s.Link(harness.NewestNet).Prove(1000)
+	s.warned(1, "using TCP", "neither InfiniBand nor RoCE")
 }
 
 // NVIDIA/nccl#1524

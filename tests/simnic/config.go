@@ -57,6 +57,7 @@ type Device struct {
 // Port is one port of a device.
 type Port struct {
 	InfiniBand bool // else RoCE
+	OtherLink  bool // neither, like EFA
 	Down       bool
 	NeedsGRH   bool
 	LID        uint16 // a distinct one on InfiniBand, 0 on RoCE
@@ -188,7 +189,7 @@ func (p Port) toC() (C.struct_simnic_port, error) {
 		return C.struct_simnic_port{}, fmt.Errorf("no port has %d Mbit/s and %d GIDs", p.Speed, len(p.GIDs))
 	}
 	port := C.struct_simnic_port{
-		infiniband: C.bool(p.InfiniBand), down: C.bool(p.Down), needs_grh: C.bool(p.NeedsGRH), routed: C.bool(p.Routed),
+		infiniband: C.bool(p.InfiniBand), other_link: C.bool(p.OtherLink), down: C.bool(p.Down), needs_grh: C.bool(p.NeedsGRH), routed: C.bool(p.Routed),
 		lid: C.uint16_t(p.LID), width: C.uint8_t(link.width), speed: C.uint32_t(link.lane), network: C.int(p.Network),
 		mtu: C.uint32_t(cmp.Or(p.MTU, 4096)), max_message: C.uint32_t(cmp.Or(p.MaxMessage, 1<<30)),
 	}

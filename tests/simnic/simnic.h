@@ -38,7 +38,7 @@ struct simnic_gid {
 };
 
 struct simnic_port {
-  bool infiniband, down, needs_grh, routed;
+  bool infiniband, other_link, down, needs_grh, routed;
   uint16_t lid;
   uint8_t width;  // as in ibv_port_attr
   uint32_t speed; // as in ibv_port_attr, extended speeds included

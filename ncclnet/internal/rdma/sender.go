@@ -161,7 +161,7 @@ func (s *Sender) commit(m *message) error {
 		if len(s.lanes) > gate.MaxLanes {
 			return comm.Garbled(fmt.Errorf("it keeps %d queue pairs", len(s.lanes)))
 		}
-		if !s.settle(m.Delivered) {
+		if !s.Gate.Settle(m.Delivered) {
 			return errs.Remote.Errorf("the peer has lost messages that its NIC acknowledged (it is at %d, this end at %d); see its dmesg", m.Delivered, s.Gate.Done.Load())
 		}
 		// The rest is sent again, whole, against the credits as they are now.

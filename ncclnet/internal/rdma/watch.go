@@ -173,26 +173,11 @@ func (l *link) conclude(e *control.Ending) error {
 	l.Locked(func() {
 		// The receiver's last acknowledgement may have gone down with its queue pairs.
 		if l.Gate.Poll(); e.Notice != nil && l.Kind == gate.Send {
-			l.settle(e.Notice.Done)
+			l.Gate.Settle(e.Notice.Done)
 		}
 		l.Fail(e.Err)
 	})
 	return e.Err
-}
-
-// settle finishes the sends before the group delivered, and reports whether that is
-// one that the receiver can have reached. It needs the gate's lock.
-func (l *link) settle(delivered uint32) bool {
-	g := l.Gate
-	done := g.Done.Load()
-	if delivered-done > g.Submitted-done {
-		return false
-	}
-	for seq := done; seq != delivered; seq++ {
-		g.Group(seq).Lanes = 0
-	}
-	g.Advance()
-	return true
 }
 
 // checkSilence probes a peer whose control connection is silent, and fails once

@@ -53,6 +53,7 @@ func (s *Sender) Run(ctx context.Context) error {
 		case err != nil:
 			return err
 		case ending != nil:
+			s.Locked(func() { s.settle(ending) })
 			return ending.Err
 		case b != nil:
 			return comm.Garbled(comm.ErrUnexpected)
@@ -74,6 +75,15 @@ func (s *Sender) patrol() {
 			s.Fail(err)
 		}
 	})
+}
+
+// settle ends the connection. It first finishes what the receiver has got, which the
+// goroutine of an extra stream may be yet to record. It needs the gate's lock.
+func (s *Sender) settle(e *control.Ending) {
+	if e.Notice != nil {
+		s.Gate.Settle(e.Notice.Done)
+	}
+	s.Fail(e.Err)
 }
 
 func (s *Sender) connect(life context.Context) error {

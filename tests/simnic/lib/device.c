@@ -35,7 +35,7 @@ static int query_port(struct ibv_context *context, uint8_t number, struct ibv_po
       .lid = is->lid,
       .active_width = is->width,
       .active_speed = is->speed > FASTEST_IN_A_BYTE ? FASTEST_IN_A_BYTE : is->speed,
-      .link_layer = is->infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
+      .link_layer = is->other_link ? IBV_LINK_LAYER_UNSPECIFIED : is->infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
       .flags = is->needs_grh || !is->infiniband ? IBV_QPF_GRH_REQUIRED : 0,
   };
   memset(out, 0, size);

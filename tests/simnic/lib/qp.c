@@ -124,10 +124,10 @@ int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask, struct 
 }
 
 static int admit_ece(struct shard *shard, struct qp *qp, const char *call) {
-  if (!alive(&qp->object, call)) return EINVAL;
-  return qp->device->is.ece_options ? call_fault(shard, call) : EOPNOTSUPP;
+  return alive(&qp->object, call) ? call_fault(shard, call) : EINVAL;
 }
 
+// Like mlx5, a device without ECE answers this and refuses only the next.
 int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
   EXCLUSIVE;
   int error = admit_ece(shard, QP(qp), __func__);
@@ -139,7 +139,7 @@ int ibv_set_ece(struct ibv_qp *ibv, struct ibv_ece *ece) {
   EXCLUSIVE;
   struct qp *qp = QP(ibv);
   int error = admit_ece(shard, qp, __func__);
-  if (error) return error;
+  if (error || !qp->device->is.ece_options) return error ? error : EOPNOTSUPP;
   if (ece->vendor_id != ECE_VENDOR || ece->comp_mask || qp->attr.qp_state > IBV_QPS_INIT) {
     violation("attribute", "QP %u was given ECE of vendor %#x in state %d", ibv->qp_num, ece->vendor_id, qp->attr.qp_state);
     return EINVAL;
