@@ -76,7 +76,8 @@ func (s *side) block(rank int) []byte { return s.bytes[s.blocks[rank].Offset:][:
 // Its buffers may be any memory. One that does not lie in a window is registered for
 // as long as the Alltoall lives, and is open to peers only if they access it.
 //
-// Every rank starts a context's exchanges in the same order, and they run in that order.
+// Every rank starts a context's exchanges, and calls its Fence, in the same order. An
+// exchange advances only inside calls on its context, which a [Group.Barrier] is not.
 type Alltoall struct {
 	context       *Context
 	options       AlltoallOptions
@@ -191,15 +192,7 @@ func (a *Alltoall) Test() (done bool, err error) {
 
 // Wait is Test until the exchange is done. If ctx ends or a rank does not arrive within
 // NCCL_KEEL_SETUP_TIMEOUT, it goes on until it is cancelled.
-func (a *Alltoall) Wait(ctx context.Context) error {
-	bounded, cancel := a.context.group.deadline(ctx, 0)
-	defer cancel()
-	err := task.Spin(bounded, a.Test)
-	if a.run != nil && !a.run.done && bounded.Err() != nil && ctx.Err() == nil {
-		return &RankError{Rank: a.context.mail.awaited(), Err: err}
-	}
-	return err
-}
+func (a *Alltoall) Wait(ctx context.Context) error { return a.context.mail.wait(ctx, a.Test) }
 
 // Cancel gives the exchange up, unless it is done. It is done, with [ErrCancelled], once
 // the peers that have started it have let go of the buffers. Theirs fail too, unless

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"time"
 
 	"keel/gin"
 	"keel/ncclnet"
@@ -186,5 +187,48 @@ func TestAlltoallNamesARankThatNeverStarts(t *testing.T) {
 		for _, err := range w[:2].each(func(_ int, me *rank) error { return me.c.Alltoall(me.ctx, make([]byte, 3), make([]byte, 3)) }) {
 			wantError(t, err, ncclnet.ErrRemote, "rank 2")
 		}
+	})
+}
+
+func TestFenceServesAnExchangeThatWasStarted(t *testing.T) {
+	onEachRig(t, func(t *testing.T, r rig) {
+		r.with(t, 2, func(w world) {
+			w.must(t, func(i int, me *rank) error {
+				a := me.c.NewAlltoall(make([]byte, 16), make([]byte, 16), 8, gin.AlltoallOptions{})
+				if i == 0 {
+					return cmp.Or(a.Start(), me.c.Fence(me.ctx), a.Wait(me.ctx), a.Close(me.ctx))
+				}
+				time.Sleep(20 * time.Millisecond)
+				return cmp.Or(a.Start(), a.Wait(me.ctx), me.c.Fence(me.ctx), a.Close(me.ctx))
+			})
+		})
+	})
+}
+
+func TestNoPeerWritesAWindowAfterItsExchangeHasFailed(t *testing.T) {
+	onEachRig(t, func(t *testing.T, r rig) {
+		r.with(t, 2, func(w world) {
+			const block = 16 << 20
+			windows := w.windows(t, 2*block)
+			w.must(t, func(_ int, me *rank) error { return me.c.Alltoall(me.ctx, make([]byte, 2), make([]byte, 2)) })
+			var exchanges []*gin.Alltoall
+			for i, me := range w {
+				exchanges = append(exchanges, me.c.NewAlltoall(bytes.Repeat([]byte{7}, 2*block), windows[i].Bytes(), block, gin.AlltoallOptions{}))
+			}
+			must(t, exchanges[0].Start())
+			must(t, w[0].c.Flush(w[0].ctx, 1))
+			must(t, exchanges[1].Start())
+			over, cancel := context.WithCancel(w[0].ctx)
+			cancel()
+			wantError(t, w[0].Barrier(over), context.Canceled)
+			wantError(t, exchanges[0].Wait(w[0].ctx), nil)
+			received := windows[0].Bytes()[block:]
+			clear(received)
+			_ = exchanges[1].Wait(w[1].ctx) // it may have finished in time
+			time.Sleep(20 * time.Millisecond)
+			if bytes.IndexByte(received, 7) >= 0 {
+				t.Error("the peer went on writing")
+			}
+		})
 	})
 }

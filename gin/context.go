@@ -76,8 +76,8 @@ func (c *Context) Get(ctx context.Context, rank int, to, from Span) error {
 }
 
 // Accumulate adds value to a rank's word, and more to the words that follow it. Each
-// addition is atomic against those of all ranks. On a fused device that needs NICs
-// with PCI atomics.
+// addition is atomic against those of all ranks. On a fused device that holds only
+// within one context, since another may use another NIC.
 func (c *Context) Accumulate(ctx context.Context, rank int, to Word, value uint64, more ...uint64) error {
 	return c.do(ctx, accumulate(rank, to, value, more))
 }
@@ -123,9 +123,10 @@ func (c *Context) Flush(ctx context.Context, rank int) error {
 }
 
 // Fence returns once every operation that any rank began before its own call has
-// finished. It is collective, and a failure on one rank is an error on all.
+// finished. It is collective, and a failure on one rank is an error on all. It also
+// waits for the exchanges that have been started, which keep their own errors.
 func (c *Context) Fence(ctx context.Context) error {
-	var first error
+	first := c.mail.drain(ctx)
 	for rank := range c.group.size {
 		if err := c.Flush(ctx, rank); first == nil {
 			first = err

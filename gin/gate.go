@@ -37,7 +37,7 @@ func (s *shape) Code(c *wire.Coder) {
 // NewGate is for Keel's own packages. It is collective, and connects each of some
 // indices to the ranks that are congruent to this one modulo stride.
 func (g *Group) NewGate(ctx context.Context, indices, stride, trafficClass int) (_ *Gate, err error) {
-	x := &Gate{group: g, Spec: engine.Spec{Instance: g.in, Device: g.device, Rank: g.rank, Ranks: g.size, Indices: indices, TrafficClass: trafficClass}}
+	x := &Gate{group: g, Spec: engine.Spec{Instance: g.in, Device: g.device, Rank: g.rank, Ranks: g.size, Indices: indices, Ordinal: g.indices, TrafficClass: trafficClass}}
 	defer x.undo.OnError(&err)
 	mine := x.build(stride)
 	blocks := make([][]byte, g.size)
@@ -65,6 +65,7 @@ func (g *Group) NewGate(ctx context.Context, indices, stride, trafficClass int) 
 	if err != nil {
 		return nil, fmt.Errorf("creating a context: %w", err)
 	}
+	g.indices += indices
 	x.undo.Do(g.in.Monitor.Track(x.flows))
 	return x, nil
 }
@@ -140,25 +141,33 @@ func (x *Gate) abandon(rank int, err error) {
 			x.transport.Halt(x.Lane(index, rank), err, false)
 		}
 	})
+	x.transport.Shun(rank)
 }
 
 // forget makes sure that no operation uses a window any more.
-func (x *Gate) forget(w *gate.Window) {
+func (x *Gate) forget(w, spare *gate.Window) {
 	x.Locked(func() {
 		if x.Gate.Taken.Load() != x.Gate.Returned.Load() {
 			x.Gate.Poll()
 			for i := range x.Gate.Lanes {
-				l := &x.Gate.Lanes[i]
-				for op := l.Oldest; op != nil; op = op.Next() {
-					if op.Uses(w) {
-						x.transport.Halt(l, engine.ErrDeregistered, true)
-						break
-					}
+				if l := &x.Gate.Lanes[i]; x.uses(l, w) {
+					x.transport.Halt(l, engine.ErrDeregistered, true)
 				}
 			}
 		}
-		x.transport.Forget(w)
+		x.transport.Forget(w, spare)
 	})
+}
+
+// uses needs the gate's lock. What a NIC has been given needs only its local window.
+func (x *Gate) uses(l *gate.Lane, w *gate.Window) bool {
+	given := x.Fabric != nil
+	for op := l.Oldest; op != nil; op = op.Next() {
+		if given = given && op != l.Waiting; op.Uses(w) && (!given || op.Local.Window == w) {
+			return true
+		}
+	}
+	return false
 }
 
 // Close releases the context and its requests, and waits for no peer.

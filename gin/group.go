@@ -50,6 +50,10 @@ type Group struct {
 	scratch    []byte
 	calls      uint64
 
+	// Only collective calls touch these.
+	indices int          // of all contexts so far
+	refused verbs.Memory // the dma-buf that the last registration failed on
+
 	// life ends when the group fails or is closed, with that as its cause.
 	life context.Context
 	end  context.CancelCauseFunc

@@ -3,6 +3,7 @@ package gin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"sync/atomic"
 	"unsafe"
 
@@ -10,6 +11,7 @@ import (
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/gate"
+	"keel/internal/task"
 )
 
 // An exchange needs no collective step. A rank sends each peer a descriptor, which
@@ -121,6 +123,28 @@ func (m *mailbox) awaited() int {
 		return m.context.group.rank
 	}
 	return m.unfinished[0]
+}
+
+// wait repeats check, and names the rank that keeps the exchanges from ending in time.
+func (m *mailbox) wait(ctx context.Context, check func() (bool, error)) error {
+	bounded, cancel := m.context.group.deadline(ctx, 0)
+	defer cancel()
+	err := task.Spin(bounded, check)
+	if ctx.Err() == nil && bounded.Err() != nil && errors.Is(err, context.Cause(bounded)) {
+		return &RankError{Rank: m.awaited(), Err: err}
+	}
+	return err
+}
+
+// drain waits until no peer needs this rank's progress.
+func (m *mailbox) drain(ctx context.Context) error {
+	if len(m.runs) == 0 {
+		return nil
+	}
+	return m.wait(ctx, func() (bool, error) {
+		err := m.context.Progress()
+		return len(m.runs) == 0, err
+	})
 }
 
 // advance takes the exchanges as far as they can go now.

@@ -58,14 +58,18 @@ func (g *Group) Local(b []byte) (*Window, error) { return g.hold(b, engine.Priva
 // caller keeps it mapped until the window is closed.
 //
 // If a dma-buf cannot be registered, this rank alone fails, before the collective
-// part: it may then try again in another way.
+// part, and may try again in another way. If that too is a dma-buf and fails, as
+// NCCL's last attempt is, so does the group.
 func (g *Group) Register(ctx context.Context, m verbs.Memory, o WindowOptions) (*Window, error) {
 	w := &Window{group: g, memory: m, exposure: o.exposure(), lends: !m.GPU}
-	err := w.open()
-	if err != nil && m.DMABuf != nil {
-		return nil, err
+	err, before := w.open(), g.refused
+	if g.refused = (verbs.Memory{}); err == nil || m.DMABuf == nil {
+		return g.share(ctx, w, err)
 	}
-	return g.share(ctx, w, err)
+	if g.refused = m; before.DMABuf != nil && before.Addr == m.Addr && before.Size == m.Size {
+		_ = g.fail(g.rank, err)
+	}
+	return nil, err
 }
 
 // Decline takes this rank's part in a [Group.Register] whose arguments it already knows
@@ -107,6 +111,9 @@ func (w *Window) open() (err error) {
 	w.undo.Do(func() { cmem.Free(g.in.Ledger, &remotes[0]) })
 	if *w.c = (gate.Window{Addr: m.Addr, Size: m.Size, Team: g.team, Remotes: &remotes[0]}); m.GPU {
 		w.c.GPU = 1
+	}
+	if m.GPU || m.DMABuf != nil {
+		w.c.Opaque = 1
 	}
 	if w.exposure != engine.Private {
 		remotes[g.rank] = gate.Remote{Addr: m.Addr, Size: m.Size}
@@ -199,8 +206,14 @@ func (w *Window) Close() error {
 	g := w.group
 	g.mu.Lock()
 	delete(g.windows, w)
+	var spare *gate.Window
+	for other := range g.windows {
+		if other.memory.GPU && other.memory.Size > 0 {
+			spare = other.c
+		}
+	}
 	for x := range g.gates {
-		x.forget(w.c)
+		x.forget(w.c, spare)
 	}
 	g.mu.Unlock()
 	return w.undo.Run()

@@ -136,7 +136,9 @@ struct keel_remote {
 };
 
 struct keel_window {
-  uint64_t addr, size, gpu, team;
+  uint64_t addr, size;
+  uint32_t gpu, opaque;
+  uint64_t team;
   uint32_t lkeys[KEEL_NICS];
   struct keel_remote *remotes;
 };

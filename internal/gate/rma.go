@@ -38,8 +38,9 @@ type Remote struct {
 type Window struct {
 	Addr cmem.Addr
 	Size uint64
-	// GPU is 1 for GPU memory.
-	GPU uint64
+	// GPU is 1 for GPU memory. Opaque is 1 for that too, and for any that the CPU may
+	// not be allowed to read.
+	GPU, Opaque uint32
 	// Team tells the windows and contexts of one group from those of another.
 	Team  uint64
 	LKeys [MaxNICs]uint32

@@ -280,3 +280,14 @@ func TestTeardown(t *testing.T) {
 		t.Run(name+"/PeerPaused", func(t *testing.T) { on{newest: true, apart: true}.oneSided(t, func(s suite) { test(s, true) }) })
 	}
 }
+
+func TestDeregisteringFailsNoPutThatNeedsOnlyThePeersPart(t *testing.T) {
+	on{newest: true, simulated: true}.oneSided(t, func(s suite) {
+		tm := s.team(2, 1, 8)
+		s.NIC().Hold("sim0", true)
+		put := must(tm.contexts[0].Put(tm.put(0, 1, 0, 8)))(s)
+		s.Must(tm.target[0].Close())
+		s.NIC().Hold("sim0", false)
+		s.Wait(put)
+	})
+}

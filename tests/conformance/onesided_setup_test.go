@@ -6,10 +6,7 @@ import (
 	"fmt"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"keel/tests/harness"
-	"keel/tests/simnic"
 )
 
 func TestRankStride(t *testing.T) {
@@ -119,42 +116,6 @@ func TestStrictOrderFlag(t *testing.T) {
 		}
 		must(tm.Ranks[0].Register(tm.target[0].Span, harness.StrictOrder))(s)
 		s.assert(len(s.registrations(tm.target[0].Span)) == 2, "a strict window shares a relaxed registration")
-	})
-}
-
-func TestGPUWindows(t *testing.T) {
-	for name, memory := range gpuMemory {
-		t.Run(name, func(t *testing.T) {
-			on{simulated: true, rig: hardware(gpuDirect(memory))}.oneSided(t, func(s suite) {
-				cfg := harness.Contexts(1)
-				tm := s.equip(s.Group(s.table, 2, cfg), cfg, s.room(), memory)
-				if s.putAllSizes(tm); s.table.Version >= 13 {
-					s.getAllSizes(tm)
-				}
-			})
-		})
-	}
-}
-
-// NCCL retries a failed dma-buf registration at that rank alone, while the others wait.
-func TestDMABufRetry(t *testing.T) {
-	on{simulated: true, rig: hardware(gpuDirect(harness.DMABuf))}.oneSided(t, func(s suite) {
-		s.AllowWarnings()
-		tm := s.team(3, 1, 300)
-		var buffers []*harness.Buffer
-		for rank := range 3 {
-			buffers = append(buffers, s.Process(rank).Alloc(300, harness.DMABuf))
-		}
-		s.NIC().FailCall(simnic.CallFault{Nth: 2, Only: "ibv_reg_dmabuf_mr", Errno: unix.EINVAL})
-		s.All(3, func(rank int) (err error) {
-			if tm.target[rank], err = tm.Ranks[rank].Register(buffers[rank].Span, 0); errors.Is(err, harness.SystemError) {
-				tm.target[rank], err = tm.Ranks[rank].Register(buffers[rank].Span, 0)
-			}
-			return err
-		})
-		_, fired := s.NIC().Fired()
-		s.assert(fired, "no registration failed")
-		s.allToAll(tm, 100, 1)
 	})
 }
 

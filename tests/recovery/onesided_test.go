@@ -85,7 +85,8 @@ func TestOneSidedLanesSpreadOverMembers(t *testing.T) {
 	w := harness.New(t, harness.Sim.WithNIC(func(c *simnic.Config) { *c = simnic.Rails(2) }))
 	dev := must(w.Process(0).Open(harness.NewestNet).Fuse(0, 1))(t)
 	g := w.Meet(w.Open(harness.NewestRMA, ranks), dev).Connect(harness.Contexts(indices))
-	x, windows := g.Contexts(harness.Contexts(indices))[0], g.Windows(1<<16, harness.Host, 0)
+	contexts := []*harness.Context{g.Contexts(harness.Contexts(indices))[0], g.Contexts(harness.Contexts(indices))[0]}
+	windows := g.Windows(1<<16, harness.Host, 0)
 	carried := func() map[uint32]simnic.QP {
 		qps := map[uint32]simnic.QP{}
 		for _, qp := range w.NIC().QPs() {
@@ -93,22 +94,27 @@ func TestOneSidedLanesSpreadOverMembers(t *testing.T) {
 		}
 		return qps
 	}
-	lanes := map[string]int{}
-	for lane := range ranks * indices {
-		before := carried()
+	lanes, members := map[string]int{}, map[int]string{}
+	for lane := range len(contexts) * ranks * indices {
+		x, before := contexts[lane/(ranks*indices)], carried()
 		for range 2 {
-			w.Wait(must(x.Put(harness.Op{Rank: lane % ranks, Index: lane / ranks, Local: windows[0].Slot(0, 1<<15), Remote: windows[0].Slot(1, 1<<15)}))(t))
+			w.Wait(must(x.Put(harness.Op{Rank: lane % ranks, Index: lane / ranks % indices, Local: windows[0].Slot(0, 1<<15), Remote: windows[0].Slot(1, 1<<15)}))(t))
 		}
 		for number, qp := range carried() {
 			switch moved := qp.Bytes - before[number].Bytes; {
 			case moved == 1<<16:
+				// Additions to one word are atomic only through one NIC.
+				if other, ok := members[lane/ranks]; ok && other != qp.Device {
+					t.Fatalf("the peers of one index use both %s and %s", other, qp.Device)
+				}
+				members[lane/ranks] = qp.Device
 				lanes[qp.Device]++
 			case moved >= 1<<12:
 				t.Fatalf("lane %d is split over queue pairs", lane)
 			}
 		}
 	}
-	if lanes["sim0"] != ranks*indices/2 || lanes["sim1"] != lanes["sim0"] {
+	if lanes["sim0"] != ranks*indices || lanes["sim1"] != lanes["sim0"] {
 		t.Errorf("lanes by member: %v", lanes)
 	}
 }

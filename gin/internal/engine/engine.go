@@ -42,8 +42,11 @@ type Context interface {
 	Route(peer int) (nic, peerNIC string)
 	// Halt stops a lane and fails it with err. It needs the gate's lock.
 	Halt(lane *gate.Lane, err error, quiet bool)
-	// Forget drops what it remembers of a window. It needs the gate's lock.
-	Forget(w *gate.Window)
+	// Shun keeps a peer, whose lanes are halted, from this rank's memory.
+	Shun(peer int)
+	// Forget drops what it remembers of a window. spare is another in GPU memory,
+	// or nil. It needs the gate's lock.
+	Forget(w, spare *gate.Window)
 	// Close waits for no peer.
 	Close() error
 }
@@ -57,7 +60,9 @@ type Spec struct {
 	Device               *core.Device
 	Gate                 *gate.Context
 	Rank, Ranks, Indices int
-	TrafficClass         int
+	// Ordinal counts the indices of the group's earlier contexts.
+	Ordinal      int
+	TrafficClass int
 	// Tallies is by peer. The gate's lock guards it.
 	Tallies []Tally
 }

@@ -125,12 +125,13 @@ func (d Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 }
 
 // assign spreads the lanes over the members, the same way at both ends, and
-// returns how many each has.
+// returns how many each has. All lanes of an index use one member, because an
+// addition is atomic only against those through the same NIC.
 func (c *Context) assign(flushes bool) (load [gate.MaxNICs]int) {
 	regular, most := c.Indices*c.Ranks, 1
 	for i := range c.Gate.Lanes[:regular+len(c.members)] {
 		l := &c.Gate.Lanes[i]
-		if c.lanes[i].peer, l.NIC = i%c.Ranks, uint32((c.Rank+i%c.Ranks+i/c.Ranks)%len(c.members)); i >= regular {
+		if c.lanes[i].peer, l.NIC = i%c.Ranks, uint32((c.Ordinal+i/c.Ranks)%len(c.members)); i >= regular {
 			if c.lanes[i].peer, l.NIC = c.Rank, uint32(i-regular); flushes {
 				l.Peer = 1
 			}

@@ -3,12 +3,16 @@ package rdma
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"keel/gin/internal/engine"
 	"keel/internal/gate"
 	"keel/internal/task"
 	"keel/verbs"
 )
+
+// flushPatience is far more than a read through the NIC's loopback takes.
+const flushPatience = 500 * time.Millisecond
 
 var kindNames = map[gate.Kind]string{gate.Put: "put", gate.Get: "get", gate.ReadBack: "flush"}
 
@@ -61,16 +65,24 @@ func (c *Context) Halt(l *gate.Lane, err error, quiet bool) {
 	c.Gate.FailLane(l, err, quiet)
 }
 
-// Forget implements [engine.Context].
-func (c *Context) Forget(w *gate.Window) {
+// Shun implements [engine.Context]. A halted queue pair takes nothing in.
+func (c *Context) Shun(int) {}
+
+// Forget implements [engine.Context]. A read of any GPU memory flushes all earlier
+// writes, so flushes go on with the spare.
+func (c *Context) Forget(w, spare *gate.Window) {
 	for i := range c.members {
-		if m := &c.members[i]; m.readBack.Window == w {
-			// A flush that is under way is reading the window.
-			if l := &c.Gate.Lanes[c.Indices*c.Ranks+i]; l.Oldest != l.Waiting {
+		m, l := &c.members[i], &c.Gate.Lanes[c.Indices*c.Ranks+i]
+		if m.readBack.Window == w {
+			if m.readBack = (gate.Place{Window: spare}); spare == nil {
+				c.Gate.Unflushed &^= 1 << i
+			}
+		}
+		// A flush that is under way may be reading the window. It needs no peer.
+		for start := time.Now(); w.GPU != 0 && l.Oldest != l.Waiting; c.Gate.Poll() {
+			if time.Since(start) > flushPatience {
 				c.Halt(l, engine.ErrDeregistered, true)
 			}
-			m.readBack = gate.Place{}
-			c.Gate.Unflushed &^= 1 << i
 		}
 	}
 }

@@ -81,7 +81,7 @@ func (c *Context) chain(l *gate.Lane, wrs []verbs.WR) uint32 {
 			if op.Kind == gate.Get {
 				w.Opcode = verbs.Read
 				c.noteGet(l, op)
-			} else if piece <= ln.inline && local.GPU == 0 {
+			} else if piece <= ln.inline && local.Opaque == 0 {
 				w.Flags = verbs.Inline
 			}
 			if n, bytes = n+1, bytes+piece; piece < size {

@@ -30,13 +30,15 @@ type Context struct {
 	links []*link // by peer; nil if it is none
 	busy  []*link
 
+	shunned []bool // by peer; the domain's lock guards it
+
 	mu      sync.Mutex
 	targets map[*sock.Conn]struct{} // nil once closed
 }
 
 // NewContext implements [engine.Domain].
 func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
-	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), targets: map[*sock.Conn]struct{}{}}
+	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), shunned: make([]bool, s.Ranks), targets: map[*sock.Conn]struct{}{}}
 	c.tasks = task.Group{Ledger: s.Ledger, Panicked: s.Gate.Anchor().Fail}
 	if c.handle, err = s.Node.Serve(control.Service{Stream: c.arrive, Deaf: c.deafen}, s.Device.Interface); err != nil {
 		return nil, err
@@ -93,13 +95,20 @@ func (c *Context) Route(peer int) (nic, peerNIC string) {
 }
 
 // Forget implements [engine.Context].
-func (c *Context) Forget(*gate.Window) {}
+func (c *Context) Forget(_, _ *gate.Window) {}
+
+// Shun implements [engine.Context].
+func (c *Context) Shun(peer int) {
+	c.domain.mu.Lock()
+	defer c.domain.mu.Unlock()
+	c.shunned[peer] = true
+}
 
 func (c *Context) arrive(s control.Stream) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	// An origin whose answer was lost dials again.
-	if c.targets == nil || len(c.targets) >= 2*c.Ranks {
+	if c.targets == nil || len(c.targets) >= 2*c.Ranks || s.Label >= uint64(c.Ranks) {
 		_ = s.Close()
 		return
 	}
@@ -110,7 +119,7 @@ func (c *Context) arrive(s control.Stream) {
 			return
 		}
 		// The origin learns of any failure from the stream's end, but not of its cause.
-		if err := c.domain.serve(s.Conn); sock.Local(err) {
+		if err := c.domain.serve(s.Conn, &c.shunned[s.Label]); sock.Local(err) {
 			c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Gate.Anchor().Name(), s.Label, s.Remote.Addr(), err)
 		}
 	})

@@ -110,7 +110,7 @@ func FuzzRequests(f *testing.F) {
 		conn, err := b.Node.DialStream(t.Context(), b.serve(t, bytes.ReplaceAll(data, []byte(placeholder), upper)), 0)
 		must(t, err)
 		defer conn.Close()
-		if err := d.serve(conn); sock.Local(err) {
+		if err := d.serve(conn, new(bool)); sock.Local(err) {
 			t.Error(err)
 		}
 		b.checkGuards(t, windowSize)

@@ -11,12 +11,16 @@ import (
 
 const stageSize = 16 << 10
 
-var errRefused = errors.New("an operation lies outside every window")
+var (
+	errRefused = errors.New("an operation lies outside every window")
+	errShunned = errors.New("this rank has given the origin up")
+)
 
 // target applies one origin's operations.
 type target struct {
-	domain *Domain
-	send   sock.Mover
+	domain  *Domain
+	shunned *bool
+	send    sock.Mover
 	// The functions are made once, so that serving allocates nothing.
 	receive, transmit func() error
 
@@ -33,8 +37,8 @@ type target struct {
 }
 
 // serve applies the operations that arrive on conn, until it ends.
-func (d *Domain) serve(conn *sock.Conn) error {
-	t := &target{domain: d, send: conn.Sender(nil)}
+func (d *Domain) serve(conn *sock.Conn, shunned *bool) error {
+	t := &target{domain: d, shunned: shunned, send: conn.Sender(nil)}
 	t.receive, t.transmit = conn.OnReadable(t.tryReceive), conn.OnWritable(t.tryTransmit)
 	var err error
 	for err == nil {
@@ -55,15 +59,19 @@ func (t *target) step() error {
 		}
 	}
 	t.staged = t.staged[copy(cmem.BytesOf(&t.request), t.staged):]
-	if t.kind != gate.Put && t.kind != gate.Get || t.guarded(func() {}) != nil {
+	err := errRefused
+	if t.kind == gate.Put || t.kind == gate.Get {
+		err = t.guarded(func() {})
+	}
+	if err != nil {
 		t.kind = gate.Free
-		return errRefused
+		return err
 	}
 	if t.kind == gate.Get && t.size > 0 {
 		return t.get()
 	}
 	t.rest = sock.Span{Addr: t.at, Size: t.size}
-	err := t.guarded(func() { t.rest, t.staged = t.rest.Fill(t.staged) })
+	err = t.guarded(func() { t.rest, t.staged = t.rest.Fill(t.staged) })
 	for err == nil && t.rest.Size > 0 {
 		err = t.await()
 	}
@@ -81,6 +89,9 @@ func (t *target) guarded(f func()) error {
 	d := t.domain
 	d.mu.RLock()
 	defer d.mu.RUnlock()
+	if *t.shunned {
+		return errShunned
+	}
 	if t.size > 0 && !d.holds(t.key, t.at, t.size) || t.signals != 0 && (t.signalAt%8 != 0 || !d.holds(t.signalKey, t.signalAt, 8)) {
 		return errRefused
 	}
