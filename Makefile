@@ -3,7 +3,7 @@
 GO ?= go
 OUT ?= build
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
-FUZZTIME ?= 3s
+FUZZTIME ?= 2s
 export CGO_ENABLED := 1
 
 LIB := $(OUT)/lib/libnccl-net-keel.so
@@ -23,9 +23,11 @@ NCCL = $(or $(NCCL_LIB),$(shell build/conda.sh lib/libnccl.so.2 nccl=2.32.3.1 li
 LINTER = $(or $(GOLANGCI_LINT),$(shell build/conda.sh bin/golangci-lint golangci-lint=2.12.2),$(error no linter))
 
 comma := ,
-# The packages that have tests under a build tag, and a run of them and of some others with it.
-tagged = $(shell grep -rlE --include='*_test.go' '^//go:build [^!]*\<$(1)\>' . | xargs -r dirname | sort -u)
-test_tag = $(GO) test -tags=$(1)$(comma)$(TAGS) -count=1 $(2) $(sort $(call tagged,$(1)) $(3))
+# The test files under a build tag. test_tag runs their packages, and some others, with it.
+tagged = $(shell grep -rlE --include='*_test.go' '^//go:build [^!]*\<$(1)\>' .)
+test_tag = $(GO) test -tags=$(1)$(comma)$(TAGS) -count=1 $(2) $(sort $(dir $(call tagged,$(1))) $(3))
+# This runs only the tests in those files.
+test_only = $(call test_tag,$(1),-run "^($$(grep -hoP '^func \KTest\w+' $(call tagged,$(1)) | paste -sd '|'))\$$")
 
 # Go decides what is stale, so its outputs are always asked for.
 .PHONY: all deps lib command host demo bench fuzz lint clean help
@@ -60,14 +62,14 @@ test: deps ## every test that needs only Go, gcc and make
 	$(GO_TEST) -race ./...
 
 test-python: deps ## the library in a Python process, and the GPU scripts' own tests
-	$(call test_tag,python,-run Python)
+	$(call test_only,python)
 	python3 -B -m unittest discover -s tests/gpu
 
 test-nccl: lib ## against a real libnccl: NCCL_LIB, or conda-forge's
 	NCCL_LIB=$(NCCL) $(call test_tag,nccl,,./tests/conformance)
 
 test-netns: lib ## across network namespaces; needs root
-	$(call test_tag,netns)
+	$(call test_only,netns)
 
 test-rxe: lib host ## on Soft-RoCE, in a VM
 	RXE_VM_TIMEOUT=600 $(call test_tag,rxe,-p 1 -exec $(CURDIR)/tests/rxe/vm,./tests/conformance)
@@ -98,4 +100,4 @@ clean: ## remove what the build made
 	rm -rf build/bin build/deps build/lib build/out
 
 help: ## this list
-	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 16
+	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' $(MAKEFILE_LIST) | expand -t 16

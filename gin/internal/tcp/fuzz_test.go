@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"io"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -56,7 +57,10 @@ func newBench(f *testing.F) *bench {
 // serve returns the handle of a peer that writes data on a stream, and says no more.
 func (b *bench) serve(t *testing.T, data []byte) control.Handle {
 	tasks := task.Group{Panicked: func(err error) { t.Error(err) }}
+	var mu sync.Mutex // the race detector cannot see that the socket orders Go before Wait
 	h, err := b.Node.Serve(control.Service{Stream: func(s control.Stream) {
+		mu.Lock()
+		defer mu.Unlock()
 		tasks.Go(func() {
 			defer s.Close()
 			if s.Welcome() == nil && s.WriteAll(data[:min(len(data), longestInput)]) == nil {
@@ -69,6 +73,8 @@ func (b *bench) serve(t *testing.T, data []byte) control.Handle {
 	must(t, err)
 	t.Cleanup(func() {
 		b.Node.Withdraw(h.Token)
+		mu.Lock()
+		defer mu.Unlock()
 		tasks.Wait()
 	})
 	return h
