@@ -98,6 +98,9 @@ static inline bool caught_up(const struct keel_net *c) { return c->tested == LOA
 APART int try_submit(struct keel_net *c) {
   if (RARELY(!try_lock(&c->head))) return KEEL_OK;
   submit(c);
+  // A send that the socket has taken is finished. Were that left for its test to find,
+  // the test would submit the next batch early.
+  if (c->head.software) advance(c);
   unlock(&c->head);
   return KEEL_OK;
 }

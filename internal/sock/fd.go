@@ -53,9 +53,9 @@ func Advance(spans []Span, n int) []Span {
 	return spans
 }
 
-// quickBytes is the most that a call may move without telling the scheduler,
-// which costs 100 ns and may wake a thread.
-const quickBytes = 256 << 10
+// quickBytes is the most that a call may move without telling the scheduler, which
+// costs 100 ns and may wake a thread. Such a call holds up a collection for 0.3 ms.
+const quickBytes = 1 << 20
 
 // Send writes as much of spans as the socket takes.
 func (f FD) Send(spans []Span) (int, error) {

@@ -14,6 +14,8 @@ type Option struct{ level, name, value int }
 var (
 	NoDelay   = Option{unix.IPPROTO_TCP, unix.TCP_NODELAY, 1}
 	ReuseAddr = Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}
+	// QuickAck ends the delaying of acknowledgements that a socket takes up once it has replied.
+	QuickAck = Option{unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1}
 )
 
 // KeepAlive makes an idle socket fail once its peer's kernel has been silent for about d.
@@ -54,13 +56,16 @@ func (c *Conn) Set(options []Option) error {
 	if len(options) == 0 {
 		return nil
 	}
-	return c.control(func(fd int) error {
-		err := c.fd.ledger.Try("setsockopt")
-		for _, o := range options {
-			if err == nil {
-				err = unix.SetsockoptInt(fd, o.level, o.name, o.value)
-			}
+	return c.control(func(int) error { return c.fd.Set(options...) })
+}
+
+// Set applies options.
+func (f FD) Set(options ...Option) error {
+	err := f.ledger.Try("setsockopt")
+	for _, o := range options {
+		if err == nil {
+			err = unix.SetsockoptInt(f.fd, o.level, o.name, o.value)
 		}
-		return os.NewSyscallError("setsockopt", err)
-	})
+	}
+	return os.NewSyscallError("setsockopt", err)
 }

@@ -26,6 +26,7 @@ type reader struct {
 	to             sock.Span
 	begun, claimed bool
 	spans          [2]sock.Span
+	bulk           bool // a large message has come
 }
 
 // Handle implements [gate.Handler].
@@ -92,6 +93,11 @@ func (rd *reader) fill(fd sock.FD) (more bool, err error) {
 	kept, room := copy(rd.stage, rd.staged), stageSize
 	if rd.size >= directSize {
 		room = headerSize
+		// Having replied to the greeting, the kernel holds back acknowledgements. That suits
+		// small messages, but cost those of 256 KiB 30% on loopback. Failing costs only speed.
+		if !rd.bulk {
+			rd.bulk, _ = true, fd.Set(sock.QuickAck)
+		}
 	}
 	rd.spans = [2]sock.Span{rd.to, sock.SpanOf(rd.stage[kept:room])}
 	n, err := fd.Receive(sock.Advance(rd.spans[:], 0))

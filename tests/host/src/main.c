@@ -40,7 +40,7 @@ static const struct scenario {
     {"gap", bench_gap, "size=64 gap_us=1000 poll=1 count=100", "cost of a message after polling, or after sleep"},
     {"put", bench_put, "size=64 batch=16 signals=16 hint=1 " TIMED, "cost of a put with signal"},
     {"pingpong", bench_pingpong, "size=64 count=4000", "one-way latency between processes"},
-    {"flow", bench_flow, "size=64K warm_ms=30 ms=120", "bandwidth between processes, with 8 steps in flight"},
+    {"flow", bench_flow, "size=64K warm_ms=200 ms=120", "bandwidth between processes, with 8 steps in flight"},
     {"connect", bench_connect, "connections=500", "time and resources to open connections, both ends together"},
     {"setup", bench_setup, "ranks=8 contexts=4 late_ms=0", "time and resources per rank to set up a group"},
     {"idle", bench_idle, "connections=16 ms=500", "memory added by loading, and CPU used without calls"},
