@@ -14,8 +14,9 @@ typedef uintptr_t keel_ref;
 #define REF(pointer) ((keel_ref)(pointer))
 #define OUT(pointer) ((keel_ref *)(pointer))
 
-// NCCL's codes are the classes, with a gap for CUDA's errors.
-static inline ncclResult_t keel_result(int class) { return (ncclResult_t)(class ? class + 1 : 0); }
+// The classes are numbered as NCCL's codes are, so that a table's function can jump to the gate's.
+_Static_assert(KEEL_SYSTEM == (int)ncclSystemError && KEEL_REMOTE == (int)ncclRemoteError, "classes are result codes");
+static inline ncclResult_t keel_result(int class) { return (ncclResult_t)class; }
 
 // Calls Go, which cannot run in the child of a fork.
 #define GO(call) (keel_forked ? ncclInvalidUsage : keel_result(call))

@@ -12,8 +12,8 @@ type Class uint32
 
 // The classes. An error that carries none is a System error.
 const (
-	None Class = iota
-	System
+	None   Class = 0
+	System Class = iota + 1
 	Internal
 	Argument
 	Usage

@@ -273,10 +273,11 @@ func keelEnter(head *C.struct_keel_head, event C.int) {
 	}
 	h := (*Head)(unsafe.Pointer(head))
 	a := h.anchor
+	returned := false // spares the call of recover
 	defer func() {
-		if value := recover(); value != nil {
+		if !returned {
 			h.nbells, h.again, h.detail[0] = 0, 0, uint64(errs.Internal)
-			a.Fail(task.PanicError(value))
+			a.Fail(task.PanicError(recover()))
 		}
 	}()
 	switch event {
@@ -295,4 +296,5 @@ func keelEnter(head *C.struct_keel_head, event C.int) {
 	default:
 		a.Handler.Handle(Event(event))
 	}
+	returned = true
 }

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum keel_class { KEEL_OK, KEEL_SYSTEM, KEEL_INTERNAL, KEEL_ARGUMENT, KEEL_USAGE, KEEL_REMOTE };
+enum keel_class { KEEL_OK, KEEL_SYSTEM = 2, KEEL_INTERNAL, KEEL_ARGUMENT, KEEL_USAGE, KEEL_REMOTE };
 
 enum keel_event {
   KEEL_SUBMIT,
@@ -107,7 +107,8 @@ struct keel_credit {
   uint32_t size;
   int32_t tag;
   uint32_t rkeys[KEEL_NICS];
-  uint8_t width, first_lane, lanes, unused[5];
+  uint8_t width, first_lane, lanes, unused;
+  uint32_t position;
   uint64_t stamp;
 };
 

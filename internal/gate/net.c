@@ -5,60 +5,65 @@ static inline struct keel_group *group_at(struct keel_net *c, uint32_t seq) { re
 
 static inline struct keel_message *next_of(struct keel_message *m) { return (struct keel_message *)m->r.next; }
 
-// Whether the credit at a position has arrived whole. Credit.Seal is the other half.
+// Whether the credit at a position has arrived whole. Credit.Offer is the other half.
 static inline bool arrived(const struct keel_net *c, uint32_t position) {
   typedef uint64_t __attribute__((may_alias)) word;
-  const word *words = (const word *)&c->credits[position % KEEL_CREDITS];
+  const struct keel_credit *credit = &c->credits[position % KEEL_CREDITS];
+  if (LOAD(credit->position) != position) return false;
+  const word *words = (const word *)credit;
   uint64_t stamp = LOAD(words[7]), sum = (position | 1ull << 32) * 0x9e3779b97f4a7c15;
 #pragma GCC unroll 7
   for (int i = 0; i < 7; i++) sum = (sum << 9 | sum >> 55) ^ LOAD(words[i]);
   return sum == stamp;
 }
 
-static inline bool retire(struct keel_head *h, const struct ibv_wc *wc) {
+// Finishes, in order, the groups that have no lane left to hear from.
+INLINE void advance(struct keel_net *c) {
+  const uint32_t *sizes = c->sizes, submitted = c->submitted, kind = c->kind;
+  uint32_t done = c->done, position = c->done_position;
+  uint64_t bytes = c->head.bytes;
+  for (struct keel_group *g; done != submitted && !(g = group_at(c, done))->lanes;) {
+    struct keel_message *first = g->first;
+    uint32_t at = position % KEEL_CREDITS, width = g->width;
+    for (struct keel_message *m = first, *next; m; m = next, at++) {
+      next = next_of(m);
+      uint32_t size = m->size;
+      if (sizes) {
+        uint32_t room = size;
+        if (RARELY((size = LOAD(sizes[at])) > room)) {
+          g->lanes = UINT64_MAX;
+          keel_reject(&c->head, KEEL_FALSE_SIZE, size, room, 0);
+          return;
+        }
+        m->size = size;
+      }
+      bytes += size;
+      // A finished request may be reused at once, so it is not touched again.
+      if (kind == KEEL_SEND) STORE(m->r.pending, 0);
+    }
+    if (kind == KEEL_RECEIVE) STORE(first->r.pending, 0);
+    c->done_position = position += width;
+    STORE(c->head.bytes, bytes);
+    STORE(c->done, ++done);
+  }
+}
+
+INLINE bool retire(struct keel_head *h, const struct ibv_wc *wc) {
   struct keel_net *c = (struct keel_net *)h;
   uint64_t lane = 1ull << (wc->wr_id >> 2 & 63);
   uint32_t seq = c->done;
   if ((wc->wr_id & KEEL_ID_MASK) == KEEL_ID_SEND) {
     uint32_t end = (uint32_t)(wc->wr_id >> 32) + 1;
     for (; (int32_t)(end - seq) > 0; seq++) group_at(c, seq)->lanes &= ~lane;
-    return true;
-  }
-  for (; seq != c->submitted; seq++) {
+  } else {
+    while (seq != c->submitted && !(group_at(c, seq)->lanes & lane)) seq++;
+    if (RARELY(seq == c->submitted)) return false;
     struct keel_group *g = group_at(c, seq);
-    if (!(g->lanes & lane)) continue;
     g->lanes &= ~lane;
     if (g->width == 1) c->sizes[g->position % KEEL_CREDITS] = wc->imm_data;
-    return true;
   }
-  return false;
-}
-
-// Finishes, in order, the groups that have no lane left to hear from.
-static inline void advance(struct keel_net *c) {
-  for (; c->done != c->submitted && !group_at(c, c->done)->lanes; STORE(c->done, c->done + 1)) {
-    struct keel_group *g = group_at(c, c->done);
-    uint32_t at = g->position % KEEL_CREDITS;
-    uint64_t bytes = 0;
-    for (struct keel_message *m = g->first, *next; m; m = next, at++) {
-      next = next_of(m);
-      if (c->sizes) {
-        uint32_t size = LOAD(c->sizes[at]);
-        if (RARELY(size > m->size)) {
-          g->lanes = UINT64_MAX;
-          keel_reject(&c->head, KEEL_FALSE_SIZE, size, m->size, 0);
-          return;
-        }
-        m->size = size;
-      }
-      bytes += m->size;
-      // A finished request may be reused at once, so it is not touched again.
-      if (c->kind == KEEL_SEND) STORE(m->r.pending, 0);
-    }
-    if (c->kind == KEEL_RECEIVE) STORE(g->first->r.pending, 0);
-    c->done_position += g->width;
-    STORE(c->head.bytes, c->head.bytes + bytes);
-  }
+  advance(c);
+  return true;
 }
 
 static inline void submit(struct keel_net *c) {
@@ -66,19 +71,19 @@ static inline void submit(struct keel_net *c) {
   keel_ring(&c->head, KEEL_SUBMIT);
 }
 
-static inline void progress(struct keel_net *c) {
+void keel_net_submit(struct keel_net *c) { submit(c); }
+
+__attribute__((noinline)) void keel_net_advance(struct keel_net *c) { advance(c); }
+
+INLINE void progress(struct keel_net *c) {
   if (c->head.software) {
     keelEnter(&c->head, KEEL_POLL);
+    keel_net_advance(c);
   } else {
     submit(c);
     if (!poll_cqs(&c->head, retire)) idle(&c->head);
   }
-  advance(c);
 }
-
-void keel_net_submit(struct keel_net *c) { submit(c); }
-
-void keel_net_advance(struct keel_net *c) { advance(c); }
 
 void keel_net_flush(struct keel_net *c, struct keel_message *m) {
   c->flush = m;
@@ -87,7 +92,7 @@ void keel_net_flush(struct keel_net *c, struct keel_message *m) {
 
 void keel_net_poll(struct keel_net *c) {
   poll_cqs(&c->head, retire);
-  advance(c);
+  keel_net_advance(c);
 }
 
 // Whether the caller has seen the end of all that was submitted. If not, a test
@@ -100,7 +105,7 @@ APART int try_submit(struct keel_net *c) {
   submit(c);
   // A send that the socket has taken is finished. Were that left for its test to find,
   // the test would submit the next batch early.
-  if (c->head.software) advance(c);
+  if (c->head.software) keel_net_advance(c);
   unlock(&c->head);
   return KEEL_OK;
 }

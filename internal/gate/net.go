@@ -91,23 +91,31 @@ type Credit struct {
 	Size  uint32
 	Tag   int32
 	RKeys [MaxNICs]uint32
-	// Width is the number of buffers in the group, which is to be striped over
-	// Lanes queue pairs from FirstLane on.
-	Width, FirstLane, Lanes uint8
-	_                       [5]uint8
-	stamp                   uint64
+	Shape
+	position uint32
+	stamp    uint64
 }
 
-// Seal makes the credit valid at this position only. A NIC may write its bytes in
-// any order, so the stamp covers them all.
-func (c *Credit) Seal(position uint32) {
+// Shape says that a group of Width buffers is to be striped over Lanes queue pairs from FirstLane on.
+type Shape struct{ Width, FirstLane, Lanes, zero uint8 }
+
+// Offer makes the credit that of m, and valid at this position only. A NIC may write
+// its bytes in any order, so the stamp covers them all.
+func (c *Credit) Offer(m *Message, s Shape, position uint32) {
+	addr, size, tag := m.Addr, m.Size, m.Tag
 	keys := (*[4]uint64)(unsafe.Pointer(&c.RKeys))
-	// The narrow fields were stored just now, and a wide load would wait for them.
-	room := uint64(c.Size) ^ uint64(uint32(c.Tag))<<32
-	shape := uint64(c.Width) ^ uint64(c.FirstLane)<<8 ^ uint64(c.Lanes)<<16
+	k0, k1, k2, k3 := uint64(0), uint64(0), uint64(0), uint64(0)
+	if m.Region != nil {
+		from := (*[4]uint64)(unsafe.Pointer(&m.Region.RKeys))
+		k0, k1, k2, k3 = from[0], from[1], from[2], from[3]
+	}
+	c.Addr, c.Size, c.Tag, c.Shape, c.position = addr, size, tag, s, position
+	keys[0], keys[1], keys[2], keys[3] = k0, k1, k2, k3
+	room := uint64(size) ^ uint64(uint32(tag))<<32
+	shape := uint64(s.Width) ^ uint64(s.FirstLane)<<8 ^ uint64(s.Lanes)<<16 ^ uint64(position)<<32
 	rotate := bits.RotateLeft64
-	c.stamp = rotate((uint64(position)|1<<32)*0x9e3779b97f4a7c15, 63) ^ rotate(uint64(c.Addr), 54) ^ rotate(room, 45) ^
-		rotate(keys[0], 36) ^ rotate(keys[1], 27) ^ rotate(keys[2], 18) ^ rotate(keys[3], 9) ^ shape
+	c.stamp = rotate((uint64(position)|1<<32)*0x9e3779b97f4a7c15, 63) ^ rotate(uint64(addr), 54) ^ rotate(room, 45) ^
+		rotate(k0, 36) ^ rotate(k1, 27) ^ rotate(k2, 18) ^ rotate(k3, 9) ^ shape
 }
 
 // Group is one receive, or the sends that fill it.

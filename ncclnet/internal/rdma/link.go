@@ -159,7 +159,7 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 	if fault != nil && !next.explains(fault) && !errors.Is(fault, errFar) {
 		return fmt.Errorf("moving to another NIC: %w", fault)
 	}
-	lanes := next.lanes(l.Settings.IB.AdaptiveRouting)
+	lanes := next.lanes(&l.Settings.IB)
 	wrs, err := cmem.Make[verbs.WR](l.Ledger, l.scratchSize(len(lanes)))
 	if err != nil {
 		return err

@@ -3,6 +3,7 @@ package rdma
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"unsafe"
@@ -11,6 +12,7 @@ import (
 	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/gate"
+	"keel/internal/settings"
 	"keel/internal/undo"
 	"keel/verbs"
 )
@@ -213,7 +215,8 @@ type lane struct {
 	// The two ends' blocks, and the keys to them.
 	peerBlock  cmem.Addr
 	lkey, rkey uint32
-	adaptive   bool
+	// adaptiveAbove is the size above which adaptive routing applies.
+	adaptiveAbove uint32
 	// last ends the chain that is being built.
 	last *verbs.WR
 	// receives counts those that are posted and not yet spoken for.
@@ -222,13 +225,16 @@ type lane struct {
 }
 
 // lanes interleaves the pairs, so that a run of lanes covers them evenly.
-func (ps path) lanes(adaptiveRouting int) (lanes []lane) {
+func (ps path) lanes(ib *settings.IB) (lanes []lane) {
 	for q := range ps[0].qps {
 		for i, p := range ps {
-			qp := p.qps[q]
+			qp, threshold := p.qps[q], uint32(math.MaxUint32)
+			if ib.AdaptiveRouting == 1 || ib.AdaptiveRouting < 0 && p.address.Link == verbs.InfiniBand {
+				threshold = uint32(min(ib.AdaptiveThreshold, math.MaxUint32))
+			}
 			lanes = append(lanes, lane{
 				qp: qp.Raw(), pair: i, inline: qp.MaxInline, peerBlock: p.peer.Block, lkey: p.block.LKey, rkey: p.peer.Key, owner: qp,
-				adaptive: adaptiveRouting == 1 || adaptiveRouting < 0 && p.address.Link == verbs.InfiniBand,
+				adaptiveAbove: threshold,
 			})
 		}
 	}

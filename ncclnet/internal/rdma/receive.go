@@ -37,7 +37,7 @@ func (r *Receiver) submit() {
 			w.Flags |= verbs.Signaled
 			r.counters.credits.Add(1)
 		}
-		r.chain(ln, w)
+		ln.chain(r.Gate, w)
 		at, n = 0, n-run
 	}
 	ln.last = nil
@@ -46,39 +46,37 @@ func (r *Receiver) submit() {
 // issue gives the groups up to end their lanes and receives, and puts their credits
 // in this end's ring. It returns where those start, and how many they are.
 func (r *Receiver) issue(end uint32) (at, n uint32) {
-	g := r.Gate
-	at = g.Group(g.Submitted).Position % gate.Credits
-	for ; g.Submitted != end; g.Submitted++ {
-		group, first := g.Group(g.Submitted), r.turn
-		group.Lanes = 0
-		for range r.stripes {
-			ln := &r.lanes[r.turn]
-			if ln.receives == 0 && !r.refill(ln) {
+	g, credits, lanes := r.Gate, &r.block.credits, r.lanes
+	seq, turn, stripes := g.Submitted, r.turn, r.stripes
+	start := g.Group(seq).Position
+	position := start
+	for ; seq != end; seq++ {
+		group, first := g.Group(seq), turn
+		var awaited uint64
+		for range stripes {
+			ln := &lanes[turn]
+			if ln.receives == 0 && !r.refill(turn) {
 				return 0, 0
 			}
 			ln.receives--
-			group.Lanes |= 1 << uint(r.turn&63)
-			if r.turn++; r.turn == len(r.lanes) {
-				r.turn = 0
+			awaited |= 1 << uint(turn&63)
+			if turn++; turn == len(lanes) {
+				turn = 0
 			}
 		}
-		position := group.Position
+		shape := gate.Shape{Width: uint8(group.Width), FirstLane: uint8(first), Lanes: uint8(stripes)}
 		for m := group.First; m != nil; m, position = m.Next(), position+1 {
-			c := &r.block.credits[position%gate.Credits]
-			c.Addr, c.Size, c.Tag = m.Addr, m.Size, m.Tag
-			if m.Region != nil {
-				c.RKeys = m.Region.RKeys
-			}
-			c.Width, c.FirstLane, c.Lanes = uint8(group.Width), uint8(first), uint8(r.stripes)
-			c.Seal(position)
+			credits[position%gate.Credits].Offer(m, shape, position)
 		}
-		n += group.Width
+		group.Lanes = awaited
 	}
-	return at, n
+	g.Submitted, r.turn = seq, turn
+	return start % gate.Credits, position - start
 }
 
-func (r *Receiver) refill(ln *lane) bool {
-	if err := ln.owner.PostReceives(gate.ReceiveID(r.turn), gate.MaxGroups); err != nil {
+func (r *Receiver) refill(index int) bool {
+	ln := &r.lanes[index]
+	if err := ln.owner.PostReceives(gate.ReceiveID(index), gate.MaxGroups); err != nil {
 		r.badPost("posting receives", ln, err)
 		return false
 	}

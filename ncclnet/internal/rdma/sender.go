@@ -18,8 +18,6 @@ import (
 type Sender struct {
 	link
 	class fabric.Class
-	// threshold is the size above which adaptive routing applies.
-	threshold uint32
 
 	offer uint32 // the epoch of the trial
 	// since is when the path was found broken or was fenced, and cause why.
@@ -35,7 +33,7 @@ func NewRequest(in *core.Instance, d *core.Device, trafficClass int) *Request {
 
 // NewSender returns the transport of a connection that was opened with r.
 func NewSender(c *comm.Comm, r *Request) *Sender {
-	return &Sender{link: link{Comm: c}, class: r.Class, threshold: uint32(min(c.Settings.IB.AdaptiveThreshold, c.Device.MaxMessage))}
+	return &Sender{link: link{Comm: c}, class: r.Class}
 }
 
 // Run implements [comm.Transport].
