@@ -65,7 +65,7 @@ func (n *Node) accept(l *sock.Listener) {
 		c, err := l.Accept()
 		if err == nil {
 			failures = 0
-			// A peer's hello is usually there by now, and so never competes with strangers.
+			// A peer's hello is there by now, and so never competes with strangers.
 			listed := !c.Readable()
 			if listed {
 				n.greetings.add(c)

@@ -143,9 +143,12 @@ func (n *Node) start() error {
 	if n.listeners != nil {
 		return nil
 	}
+	// A busy peer may connect thousands of times before it sends the first hello. Accepting
+	// those early would have them push each other out of the waiting greetings.
+	options := append(n.streamOptions(), sock.AwaitData(greetingTimeout))
 	var listeners []*sock.Listener
 	for _, i := range n.interfaces {
-		l, err := sock.Listen(n.ledger, netip.AddrPortFrom(i.Addr.Addr(), 0), i.Index, n.streamOptions())
+		l, err := sock.Listen(n.ledger, netip.AddrPortFrom(i.Addr.Addr(), 0), i.Index, options)
 		if err != nil {
 			for _, l := range listeners {
 				err = errs.Join(err, l.Close())

@@ -37,6 +37,11 @@ func GiveUpAfter(d time.Duration) Option {
 	return Option{unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(d.Milliseconds())}
 }
 
+// AwaitData makes a listener hold back each connection until it has sent something, for about d.
+func AwaitData(d time.Duration) Option {
+	return Option{unix.IPPROTO_TCP, unix.TCP_DEFER_ACCEPT, int(d.Seconds())}
+}
+
 // Backlog bounds the bytes that a socket takes before it can send them.
 func Backlog(bytes int) Option { return Option{unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, bytes} }
 
