@@ -68,10 +68,11 @@ int keel_refuse(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64
 }
 
 // An entry costs 100 ns while the runtime is awake and 3 to 7 us once it has gone
-// to sleep, which takes it 20 us. The interval varies so that the connections of
-// one thread do not all take their turn in the same pass.
+// to sleep, which takes it 20 us: some 30 polls, if the caller yields after each as
+// NCCL does. The interval varies so that the connections of one thread do not all
+// take their turn in the same pass.
 void keel_warm(struct keel_head *h) {
   h->dice = h->dice * 1664525 + 1013904223;
-  h->warm = 128 + (h->dice >> 24);
+  h->warm = WARM_POLLS / 2 + (h->dice >> 16) % WARM_POLLS;
   keelEnter(h, KEEL_WARM);
 }

@@ -22,6 +22,7 @@ int keel_reject(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64
 __attribute__((cold)) int keel_fail(struct keel_head *h, uint32_t class);
 __attribute__((cold)) int keel_refuse(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c);
 
+enum { WARM_POLLS = 32 };
 __attribute__((cold)) void keel_warm(struct keel_head *h);
 
 // Tells the compiler that a class is not KEEL_OK. The caller's other paths then end
@@ -57,6 +58,7 @@ static inline bool within(uint64_t offset, uint64_t size, uint64_t room) {
 static inline void *take(struct keel_head *h, enum keel_kind kind) {
   struct keel_request *r = h->free;
   h->free = r->next;
+  h->warm = WARM_POLLS; // submitting it will enter Go
   *r = (struct keel_request){.pending = 1, .kind = (uint8_t)kind, .head = h};
   STORE(h->taken, h->taken + 1);
   return r;

@@ -64,6 +64,7 @@ func messageRows() []row {
 		versus("16 connections, one slice ready at a time: CPU", simulated, "trickle", "cpu_ns", "ns", none),
 		versus("test with nothing to report", simulated, "empty", "cpu_ns", "ns", atMostMore(10)),
 		versus("one message after 1 ms of empty polling", simulated, "gap", "median_ns", "ns", atMostMore(500)),
+		versus("the same, yielding after each poll as NCCL does", simulated, "gap yield=1", "median_ns", "ns", none),
 		versus("one message after 20 ms asleep", simulated, "gap poll=0 gap_us=20000 count=11", "median_ns", "ns", none),
 	}
 	for _, n := range []int{1, 2, 8} {

@@ -1,5 +1,6 @@
 // What a call costs the host. One thread drives both ends, so on the simulated
 // NIC there is no wire in these figures.
+#include <sched.h>
 #include <stdio.h>
 
 #include "host.h"
@@ -118,14 +119,18 @@ void bench_gap(void) {
   t.pairs = pairs_open(&plugin, t.count, t.size);
   size_t count = option("count");
   double gap_ms = (double)option("gap_us") / 1e3, *samples = map_pages(count * sizeof *samples);
-  bool polls = option("poll");
+  bool polls = option("poll"), yields = option("yield");
   for (size_t i = 0; i < count; i++) {
     if (!polls) sleep_ms(gap_ms);
     // The receive waits through the gap, and its post is timed with the rest of the message.
     double start = now_ns();
     while (!channel_post(&t.pairs->recv, 0)) continue;
     samples[i] = now_ns() - start;
-    while (polls && now_ns() < start + gap_ms * 1e6) poll_empty(&t);
+    while (polls && now_ns() < start + gap_ms * 1e6)
+      if (!yields)
+        poll_empty(&t);
+      else if (!channel_reap(&t.pairs->recv))
+        sched_yield();
     start = now_ns();
     pair_transfer(t.pairs, 1, t.size);
     samples[i] += now_ns() - start;
