@@ -21,7 +21,7 @@ import (
 var (
 	pattern = flag.String("rows", "", "measure only the rows whose section and name match this `regexp`")
 	skip    = flag.String("skip", "^$", "leave out the rows that match this `regexp`")
-	rounds  = flag.Int("rounds", 15, "runs of each side of a row; slow rows get fewer")
+	rounds  = flag.Int("rounds", 41, "runs of each side of a row; slow rows get fewer")
 	build   = flag.String("build", "build", "the `directory` that holds bin/keel-host and lib/")
 	out     = flag.String("out", "build/out", "the `directory` for bench.md and the plots")
 	list    = flag.Bool("list", false, "print the names of the rows, and measure nothing")

@@ -65,7 +65,7 @@ func messageRows() []row {
 		versus("test with nothing to report", simulated, "empty", "cpu_ns", "ns", atMostMore(10)),
 		versus("one message after 1 ms of empty polling", simulated, "gap", "median_ns", "ns", atMostMore(500)),
 		versus("the same, yielding after each poll as NCCL does", simulated, "gap yield=1", "median_ns", "ns", none),
-		versus("one message after 20 ms asleep", simulated, "gap poll=0 gap_us=20000 count=11", "median_ns", "ns", none),
+		versus("one message after 20 ms asleep", simulated, "gap poll=0 gap_us=20000 count=11", "median_ns", "ns", none).atMostRounds(15),
 	}
 	for _, n := range []int{1, 2, 8} {
 		name, scenario := fmt.Sprintf("calling threads on separate comms: %d", n), fmt.Sprintf("%s threads=%d", burst, n)
@@ -128,8 +128,8 @@ const (
 func setupRows() []row {
 	const group = "setup ranks=8 contexts=4"
 	rows := []row{
-		versus("500 verbs connections to one peer: time", simulated, "connect", "ms", "ms", ratioAtMost(0.5)),
-		versus("the same: descriptors of both ends", simulated, "connect", "descriptors", "", atMost(16)),
+		versus("500 verbs connections to one peer: time", simulated, "connect", "ms", "ms", ratioAtMost(0.5)).atMostRounds(15),
+		versus("the same: descriptors of both ends", simulated, "connect", "descriptors", "", atMost(16)).atMostRounds(15),
 		versus("8 ranks × 4 contexts: time", simulated, group, "ms", "ms", none).atMostRounds(1),
 		versus("8 ranks × 4 contexts: QPs", simulated, group, "qps", "per rank", ratioAtMost(0.7)).atMostRounds(1),
 		versus("8 ranks × 4 contexts: verbs objects", simulated, group, "objects", "per rank", ratioAtMost(0.35)).atMostRounds(1),

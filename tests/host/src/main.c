@@ -22,7 +22,7 @@ static void allreduce(void) { run_collectives(allreduce_run, NULL); }
 static void alltoall(void) { run_collectives(alltoall_run, NULL); }
 
 #define COMMON "lib=keel dev=0 fuse=1"
-#define TIMED "ms=50 at_least=1"
+#define TIMED "ms=20 at_least=1"
 #define SWEEP "ranks=4 min=8 max=64M seconds=0"
 
 static const struct scenario {
@@ -37,7 +37,7 @@ static const struct scenario {
     {"stream", bench_stream, "size=64 burst=8 threads=1 " TIMED, "cost of a message, when steps become ready in bursts"},
     {"trickle", bench_trickle, "size=64 connections=16 " TIMED, "the same, with one step ready at a time"},
     {"empty", bench_empty, "size=64 " TIMED, "cost of a test with nothing to report"},
-    {"gap", bench_gap, "size=64 gap_us=1000 poll=1 yield=0 count=100", "cost of a message after polling, or after sleep"},
+    {"gap", bench_gap, "size=64 gap_us=1000 poll=1 yield=0 count=31", "cost of a message after polling, or after sleep"},
     {"put", bench_put, "size=64 batch=16 signals=16 hint=1 " TIMED, "cost of a put with signal"},
     {"pingpong", bench_pingpong, "size=64 count=4000", "one-way latency between processes"},
     {"flow", bench_flow, "size=64K warm_ms=200 ms=120", "bandwidth between processes, with 8 steps in flight"},
