@@ -48,6 +48,13 @@ func TestStatWithoutAJob(t *testing.T) {
 	New(t, "stat"+PIDs(running(t, 1, "NCCL_KEEL_STAT=0")...)).Exits(3)
 }
 
+func TestStatWhenTheJobEnds(t *testing.T) {
+	job := running(t, 1)
+	stat := New(t, "stat -n 100000 -i 20ms"+PIDs(job...)).Await("Ledger")
+	job[0].Signal(syscall.SIGINT)
+	stat.Exits(3).Says("any more")
+}
+
 func TestStatShowsTraffic(t *testing.T) {
 	job := PIDs(New(t, Endless, hardware(t, "ok")...).Await(Begun))
 	New(t, "stat -i 10ms"+job).Exits(0).Says("over verbs, errors 0, recoveries 0", "send sim0 sim0", "BYTES/S REQUESTS/S PENDING OLDEST RECOVERIES STATE", "Ledger:")

@@ -48,7 +48,7 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 		return err
 	}
 	if len(before) == 0 && !c.Watch {
-		return fmt.Errorf("%w, of those that this user may read in this network namespace; run keel stat as the job's user and in its container, and see that the job has NCCL_NET_PLUGIN=keel and not NCCL_KEEL_STAT=0", ErrNoProcess)
+		return c.nothingSeen()
 	}
 	for shown := 0; c.Watch || shown < max(c.Count, 1); shown++ {
 		if err := task.Sleep(ctx, c.Interval); err != nil {
@@ -57,6 +57,9 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 		now, err := c.sample(ctx)
 		if err != nil {
 			return err
+		}
+		if len(now) == 0 && !c.Watch {
+			return fmt.Errorf("%w any more", ErrNoProcess)
 		}
 		v := compare(before, now)
 		if c.Watch {
@@ -68,4 +71,12 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 		before = now
 	}
 	return nil
+}
+
+func (c *Command) nothingSeen() error {
+	among := "those that this user may read in this network namespace"
+	if len(c.PID) > 0 {
+		among = "those given with --pid"
+	}
+	return fmt.Errorf("%w, of %s; run keel stat as the job's user and in its container, and see that the job has NCCL_NET_PLUGIN=keel and not NCCL_KEEL_STAT=0", ErrNoProcess, among)
 }

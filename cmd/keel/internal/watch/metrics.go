@@ -26,7 +26,7 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 	const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
 	emit := func(name, help string, kind prometheus.ValueType, value float64, labels []string, values ...string) {
 		desc := prometheus.NewDesc("keel_"+name, help, slices.Concat(instanceLabels, labels), nil)
-		m, err := prometheus.NewConstMetric(desc, kind, value, append([]string{strconv.Itoa(in.socket.PID), strconv.Itoa(in.rank), fmt.Sprintf("%08x", in.socket.Nonce)}, values...)...)
+		m, err := prometheus.NewConstMetric(desc, kind, value, append([]string{strconv.Itoa(in.pid), strconv.Itoa(in.rank), fmt.Sprintf("%08x", in.socket.Nonce)}, values...)...)
 		if err != nil {
 			m = prometheus.NewInvalidMetric(desc, err)
 		}

@@ -27,6 +27,8 @@ const maxReport = 256 << 20
 type instance struct {
 	socket stat.Socket
 	at     time.Time
+	// pid is the process's id as seen from here, or its own if it cannot be seen.
+	pid int
 	// rank is the one that the process's launcher gave it, or -1.
 	rank   int
 	report stat.Report
@@ -43,6 +45,7 @@ func (c *Command) sample(ctx context.Context) ([]*instance, error) {
 	if err != nil {
 		return nil, err
 	}
+	named := ownPIDs(proc, c.PID)
 	var all []*instance
 	var readers sync.WaitGroup
 	// A connection that waits to be accepted is listed under its listener's name.
@@ -50,19 +53,19 @@ func (c *Command) sample(ctx context.Context) ([]*instance, error) {
 	for _, row := range table.Rows {
 		name, abstract := strings.CutPrefix(row.Path, "@")
 		s, ok := stat.ParseSocket(name)
-		if !abstract || !ok || seen[s] || !stat.MayRead(os.Geteuid(), s.UID) || len(c.PID) > 0 && !slices.Contains(c.PID, s.PID) {
+		if !abstract || !ok || seen[s] || !stat.MayRead(os.Geteuid(), s.UID) || len(c.PID) > 0 && !slices.Contains(named, s.PID) {
 			continue
 		}
-		in := &instance{socket: s, rank: -1}
+		in := &instance{socket: s, pid: s.PID, rank: -1}
 		seen[s], all = true, append(all, in)
 		readers.Go(func() { in.err = in.read(ctx, proc, c.Timeout) })
 	}
 	readers.Wait()
 	all = slices.DeleteFunc(all, func(in *instance) bool {
-		return errors.Is(in.err, unix.ECONNREFUSED) || errors.Is(in.err, unix.ECONNRESET)
+		return errors.Is(in.err, unix.ECONNREFUSED) || errors.Is(in.err, unix.ECONNRESET) || len(c.PID) > 0 && !slices.Contains(c.PID, in.pid)
 	})
 	slices.SortFunc(all, func(a, b *instance) int {
-		return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(a.socket.PID, b.socket.PID), cmp.Compare(a.socket.Nonce, b.socket.Nonce))
+		return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(a.pid, b.pid), cmp.Compare(a.socket.Nonce, b.socket.Nonce))
 	})
 	return all, ctx.Err()
 }
@@ -81,7 +84,7 @@ func (in *instance) read(ctx context.Context, proc procfs.FS, timeout time.Durat
 	if int(owner.Uid) != in.socket.UID {
 		return fmt.Errorf("its socket is named for user %d but belongs to user %d, and was not read", in.socket.UID, owner.Uid)
 	}
-	in.rank = rankOf(proc, int(owner.Pid))
+	in.pid, in.rank = cmp.Or(int(owner.Pid), in.pid), rankOf(proc, int(owner.Pid))
 	if err = c.SetDeadline(time.Now().Add(timeout)); err == nil {
 		err = json.NewDecoder(io.LimitReader(c, maxReport)).Decode(&in.report)
 	}
@@ -100,6 +103,19 @@ func credentials(c *net.UnixConn) (owner *unix.Ucred, err error) {
 	}
 	closed := raw.Control(func(fd uintptr) { owner, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
 	return owner, cmp.Or(closed, err)
+}
+
+// ownPIDs adds to pids what those processes call themselves in their containers, and so in their sockets' names.
+func ownPIDs(proc procfs.FS, pids []int) []int {
+	all := slices.Clone(pids)
+	for _, pid := range pids {
+		if p, err := proc.Proc(pid); err == nil {
+			if status, err := p.NewStatus(); err == nil && len(status.NSpids) > 0 {
+				all = append(all, int(status.NSpids[len(status.NSpids)-1]))
+			}
+		}
+	}
+	return all
 }
 
 func rankOf(proc procfs.FS, pid int) int {

@@ -3,15 +3,10 @@ package watch
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
-	"github.com/dustin/go-humanize"
-
-	"keel/cmd/keel/internal/ui"
 	"keel/internal/control"
 	"keel/internal/stat"
 )
@@ -34,6 +29,9 @@ type process struct {
 	Recoveries uint64           `json:"recoveries"`
 	Ledger     map[string]int64 `json:"ledger"`
 	Links      []*link          `json:"links"`
+
+	// ownPID is what it calls itself to its peers. In a container that is not PID.
+	ownPID int
 }
 
 type route struct {
@@ -66,9 +64,9 @@ type link struct {
 func compare(before, now []*instance) *view {
 	v := &view{Time: time.Now(), Processes: []*process{}}
 	for _, in := range now {
-		i := slices.IndexFunc(v.Processes, func(p *process) bool { return p.PID == in.socket.PID })
+		i := slices.IndexFunc(v.Processes, func(p *process) bool { return p.PID == in.pid && p.ownPID == in.socket.PID })
 		if i < 0 {
-			i, v.Processes = len(v.Processes), append(v.Processes, &process{PID: in.socket.PID, Rank: in.rank, Ledger: map[string]int64{}, Links: []*link{}})
+			i, v.Processes = len(v.Processes), append(v.Processes, &process{PID: in.pid, ownPID: in.socket.PID, Rank: in.rank, Ledger: map[string]int64{}, Links: []*link{}})
 		}
 		earlier := in
 		if j := slices.IndexFunc(before, func(b *instance) bool { return b.socket == in.socket && b.err == nil }); j >= 0 {
@@ -86,7 +84,11 @@ func (v *view) findPeers() {
 	here, _ := os.Hostname() // for a process that did not answer
 	byName := map[string]*process{}
 	for _, p := range v.Processes {
-		byName[control.Peer{Host: cmp.Or(p.Host, here), PID: uint32(p.PID)}.String()] = p
+		name := control.Peer{Host: cmp.Or(p.Host, here), PID: uint32(p.ownPID)}.String()
+		if _, taken := byName[name]; taken {
+			p = nil // two containers share the name
+		}
+		byName[name] = p
 	}
 	for _, p := range v.Processes {
 		for _, l := range p.Links {
@@ -142,7 +144,7 @@ func (p *process) String() string {
 }
 
 func (l *link) peer() string {
-	if l.PeerRank < 0 {
+	if l.local == nil {
 		return l.Peer
 	}
 	return l.local.String()
@@ -150,44 +152,4 @@ func (l *link) peer() string {
 
 func (l *link) age() time.Duration {
 	return time.Duration(l.OldestSeconds * float64(time.Second)).Round(100 * time.Millisecond)
-}
-
-func (v *view) print(out *ui.Output) {
-	out.Linef("%s, processes using Keel: %d", v.Time.Format(time.TimeOnly), len(v.Processes))
-	for _, p := range v.Processes {
-		if p.Error == "" {
-			p.print(out)
-		}
-	}
-	var rows [][]string
-	for _, verdict := range v.Verdicts {
-		rows = append(rows, []string{verdict.Kind, verdict.Text})
-	}
-	if rows != nil {
-		out.Headingf("Needs attention")
-		out.Table(rows)
-	} else if len(v.Processes) > 0 {
-		out.Headingf("No link has failed, and no request has waited for %s", longWait)
-	}
-}
-
-func (p *process) print(out *ui.Output) {
-	out.Headingf("%s on %s: Keel %s over %s, errors %d, recoveries %d", p, p.Host, p.Release, p.Transport, p.Errors, p.Recoveries)
-	rows := [][]string{{"PEER", "KIND", "NIC", "PEER'S NIC", "FLOWS", "BYTES", "BYTES/S", "REQUESTS/S", "PENDING", "OLDEST", "RECOVERIES", "STATE"}}
-	for _, l := range p.Links {
-		oldest := "-"
-		if l.Pending > 0 {
-			oldest = l.age().String()
-		}
-		rows = append(rows, []string{l.peer(), l.Kind, l.NIC, l.PeerNIC, fmt.Sprint(l.Flows), humanize.Bytes(l.Bytes), humanize.Bytes(uint64(l.BytesPerSecond)),
-			fmt.Sprintf("%.0f", l.RequestsPerSecond), fmt.Sprint(l.Pending), oldest, fmt.Sprint(l.Recoveries), l.State})
-	}
-	if len(p.Links) > 0 {
-		out.Table(rows)
-	}
-	var held []string
-	for _, kind := range slices.Sorted(maps.Keys(p.Ledger)) {
-		held = append(held, fmt.Sprint(kind, " ", p.Ledger[kind]))
-	}
-	out.Linef("  Ledger: %s", strings.Join(held, ", "))
 }
