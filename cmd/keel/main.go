@@ -67,19 +67,30 @@ func (versionCommand) Run(out *ui.Output) error {
 
 func main() { os.Exit(run(os.Args[1:])) }
 
+// respell turns what people type into what the parser takes.
+func respell(args []string) []string {
+	if len(args) == 0 || args[0] == "help" {
+		return slices.Concat(args[min(len(args), 1):], []string{"--help"})
+	}
+	for i, arg := range args {
+		// mpirun's spelling would read as -n with the value p.
+		if n, ok := strings.CutPrefix(arg, "-np"); ok {
+			args[i] = strings.TrimSuffix("--np="+strings.TrimPrefix(n, "="), "=")
+		}
+	}
+	return args
+}
+
 func run(args []string) int {
-	if len(args) == 0 {
-		args = []string{"--help"}
-	}
-	// mpirun's spelling would read as -n with the value p.
-	if i := slices.IndexFunc(args, func(arg string) bool { return strings.HasPrefix(arg, "-np") }); i >= 0 {
-		args[i] = "-" + args[i]
-	}
 	var line commandLine
 	command, err := kong.Must(&line, kong.Name("keel"), kong.Description(description), kong.Vars{"version": versionLine()},
-		kong.ConfigureHelp(kong.HelpOptions{Compact: true, WrapUpperBound: 110})).Parse(args)
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, WrapUpperBound: 110})).Parse(respell(args))
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "keel: %v; see keel --help\n", err)
+		topic := "keel"
+		if wrong, ok := errors.AsType[*kong.ParseError](err); ok && wrong.Context != nil && wrong.Context.Selected() != nil {
+			topic += " " + wrong.Context.Selected().Name
+		}
+		fmt.Fprintf(os.Stderr, "keel: %v; see %s --help\n", err, topic)
 		return misused
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

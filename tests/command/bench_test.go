@@ -60,7 +60,7 @@ func TestBenchOperations(t *testing.T) {
 }
 
 func TestBenchColumns(t *testing.T) {
-	p := New(t, "bench allreduce -b 1K -e 3K -i 1K"+brief).Exits(0).Says("2 ranks", "size count type redop root time algbw busbw #wrong time algbw busbw #wrong", "Wrong values: 0")
+	p := New(t, "bench allreduce -b 1K -e 3K -i 1K -g 1"+brief).Exits(0).Says("2 ranks", "Avg bus bandwidth : ", "size count type redop root time algbw busbw #wrong time algbw busbw #wrong", "Out of bounds values : 0 OK")
 	var rows []string
 	for line := range strings.Lines(p.Out.String()) {
 		if f := strings.Fields(line); line[0] != '#' && len(f) == 13 {
@@ -72,10 +72,15 @@ func TestBenchColumns(t *testing.T) {
 	}
 }
 
+func TestBenchSpellings(t *testing.T) {
+	New(t, "bench sendrecv -np3 -b 1M -e 2M -f 1"+brief, "GOMAXPROCS=2").Exits(0).Says("3 ranks over", " 1048576 ", " 2097152 ", "3 ranks share 2 CPUs")
+	New(t, "bench barrier"+brief).Exits(0).Says("0.00 N/A N/A N/A N/A N/A", "not checked")
+}
+
 func TestBenchFindsCorruption(t *testing.T) {
 	env := hardware(t, "ok", "CORRUPT=1")
 	for _, operation := range []string{"sendrecv", "allreduce"} {
-		New(t, "bench "+operation+" -b 512K -e 512K"+brief, env...).Exits(1).Says("arrived wrong")
+		New(t, "bench "+operation+" -b 512K -e 512K"+brief, env...).Exits(1).Says("FAILED", "arrived wrong")
 	}
 	New(t, "bench sendrecv -b 512K -e 512K -c 0"+brief, env...).Exits(0).Says("not checked")
 }
@@ -88,7 +93,7 @@ func TestBenchPlot(t *testing.T) {
 			t.Errorf("%s lacks %q (%v)", name, c.mark, err)
 		}
 	}
-	New(t, "bench put -e 8 --plot /nonexistent/a.png"+brief).Exits(1).Says("Wrong values: 0", "saving the plot")
+	New(t, "bench put -e 8 --plot /nonexistent/a.png"+brief).Exits(1).Says("Out of bounds values : 0 OK", "saving the plot")
 }
 
 func TestBenchTakesItsRankFromALauncher(t *testing.T) {

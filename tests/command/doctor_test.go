@@ -68,6 +68,10 @@ func TestDoctorFindings(t *testing.T) {
 		{"Ignored", "ok", "NCCL_IB_DATA_DIRECT=1", "warning", "no effect", "Remove"},
 		{"MissingFile", "ok", "NCCL_CONF_FILE=/nonexistent", "warning", "/nonexistent", "path"},
 		{"PluginUnnamed", "ok", "NCCL_NET_PLUGIN=none", "warning", "would not load Keel", "export NCCL_NET_PLUGIN="},
+		{"PluginDemanded", "ok", "NCCL_NET=Keel", "error", "NCCL would fail", "export NCCL_NET_PLUGIN="},
+		{"NoRendezvous", "ok", "RANK=0 WORLD_SIZE=2", "error", "where rank 0 runs", "KEEL_RENDEZVOUS"},
+		{"NoDevices", "", "", "note", "would run on TCP: this host has no RDMA device", "/dev/infiniband"},
+		{"NoDevicesButNamed", "", "NCCL_IB_HCA=mlx5", "warning", "NCCL_IB_HCA is set", "/dev/infiniband"},
 		{"PluginMissing", "ok", "NCCL_NET_PLUGIN=kele", "error", "libnccl-net-kele.so", "export NCCL_NET_PLUGIN="},
 		{"PluginOfAnother", "ok", "NCCL_NET_PLUGIN=libm.so.6", "error", "is not Keel", "export NCCL_NET_PLUGIN="},
 		{"PluginStale", "ok", "NCCL_NET_PLUGIN=keel LD_LIBRARY_PATH=" + filepath.Dir(Copy(t, Plugin(t), otherRelease)), "warning", "test-release-2", "one build"},
@@ -117,6 +121,7 @@ func TestDoctorReadsNCCLConf(t *testing.T) {
 		{"Long", "NCCL_IB_TC=" + strings.Repeat("0", 1023) + "1", strings.Repeat("0", 1023), "cuts the value", 0},
 		{"Twice", "NCCL_IB_TC=106\nNCCL_IB_TC=1\n", "106", ":2: NCCL_IB_TC has no effect", 0},
 		{"Overridden", "NCCL_KEEL_TRANSPORT=verbs\n", "", "from environment comes first", 0},
+		{"NotMisspelt", "NCCL_NVB_DISABLE=1\n", "", "", 0},
 		{"Misspelt", "NCCL_IB_TIMOUT=20\n", "", ":1: NCCL_IB_TIMOUT", 0},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -144,7 +149,8 @@ func TestDoctorReadsNCCLConf(t *testing.T) {
 func TestDoctorOnSeveralHosts(t *testing.T) {
 	ranks := Ranks(t, 3, "doctor")
 	ranks[2].Path = Copy(t, Keel(t), otherRelease)
-	AllExit(0, ranks...).Says("RANK HOST PORT ADDRESS MTU 0 1 2", "lo 127.0.0.1/8 65536 ok ok ok 2 ", "differ in the version of the command", "test-release-2 on", "every host:")
+	ranks[1].Env = append(ranks[1].Env, "NCCL_IB_TC=106")
+	AllExit(0, ranks...).Says("differ in NCCL_IB_TC: -1 on", "; 106 on", "RANK HOST PORT ADDRESS MTU 0 1 2", "lo 127.0.0.1/8 65536 ok ok ok 2 ", "differ in the version of the command", "test-release-2 on", "every host:")
 	if text := ranks[1].Out.String(); text != "" {
 		t.Errorf("rank 1 printed %q", text)
 	}
@@ -164,7 +170,14 @@ func TestDoctorFindsMismatchedHosts(t *testing.T) {
 		"differ in the link layer of rail 1: RoCE v2 on IPv4 on", "rail 0 fails on 6 of 6 paths")
 }
 
+// One bad host fails in every row and column.
+func TestDoctorKeepsALargeMatrixSmall(t *testing.T) {
+	ranks := Ranks(t, 17, "doctor")
+	ranks[16].Env = append(ranks[16].Env, hardware(t, "ok")...)
+	AllExit(1, ranks...).Says("the 16 of 17 hosts with the most failures", "MTU 16 0 1 2", "13 14 16 ", "fails on 32 of 272 paths, all to or from", "one transport")
+}
+
 func TestDoctorWithoutTheOtherHosts(t *testing.T) {
-	Ranks(t, 2, "doctor --wait 200ms")[0].Exits(1).Says("lo chosen", "could not confer", "--local")
+	Ranks(t, 2, "doctor --wait 400ms")[0].Exits(1).Says("still waiting for all 2 ranks to meet at 127.0.0.1:", "lo chosen", "could not confer", "--wait (400ms) ran out", "--local")
 	Ranks(t, 2, "doctor --local")[0].Exits(0)
 }

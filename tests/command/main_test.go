@@ -52,6 +52,7 @@ func must(t *testing.T, err error) {
 func TestHelpAndVersion(t *testing.T) {
 	New(t, "").Exits(0).Says("doctor", "bench", "stat", "Exit status")
 	for _, name := range []string{"doctor", "bench", "stat", "settings"} {
+		New(t, "help "+name).Exits(0).Says("Usage: keel " + name)
 		New(t, name+" --help").Exits(0).Says("Usage: keel "+name, "--json")
 	}
 	New(t, "version").Exits(0).Says("keel " + Release)
@@ -69,7 +70,10 @@ func TestWrongCommandLines(t *testing.T) {
 		"bench gather":                     "sendrecv",
 		"bench put -b 8X":                  `"8X" is not a size`,
 		"bench put -b 2M -e 1M":            "larger than",
-		"bench put -f 1":                   "-f must be",
+		"bench":                            "see keel bench --help",
+		"bench put -f 0":                   "-f must be",
+		"bench put -g 8":                   "-np N",
+		"bench put -np 0":                  "-np must be",
 		"bench put -np=9999":               "-np must be",
 		"bench put -e 1024G -np 256":       "lower -e",
 		"bench put --plot put.txt":         ".png, .svg or .pdf",

@@ -87,10 +87,29 @@ func TestAcrossHosts(t *testing.T) {
 	}
 	c.run("doctor", 0).Says("0 node0 rail0 10.78.0.1/24 1500 ok ok ok", "2 node2 rail1 10.78.1.3/24 1500 ok ok ok")
 
+	c.ip("link set n2r1 mtu 1000")
+	c.run("doctor --timeout 1s", 1).Says("fails on 2 of 6 paths, all to or from node2 (rank 2)", "connected, but the data did not get through", "whose MTU is below")
+
 	c.ip("link set n2r1 nomaster")
 	c.nodes[1].ip("link set rail0 mtu 1400")
 	c.run("doctor --timeout 2s", 1).Says("2 node2 rail0 10.78.0.3/24 1500 ok ok ok", "10.78.1.1/24 1500 ok ok FAIL", "10.78.1.3/24 1500 FAIL FAIL ok",
 		"rail 1 fails on 4 of 6 paths, all to or from node2 (rank 2)", "the MTU of rail 0", "1400 on node1")
+}
+
+// Containers on the host's network show their sockets here, but number their own processes.
+func TestStatSeesIntoContainers(t *testing.T) {
+	var pids []string
+	for range 2 {
+		argv := append([]string{"unshare", "--pid", "--kill-child", command.Keel(t)}, strings.Fields(command.Endless)...)
+		parent := command.Program(t, nil, argv...).Await(command.Begun).Says("pid 1,").Process.Pid
+		child, err := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", parent))
+		if err != nil {
+			t.Fatal(err)
+		}
+		pids = append(pids, strings.TrimSpace(string(child)))
+	}
+	command.New(t, "stat -i 10ms -p "+strings.Join(pids, ",")).Exits(0).Says("Keel: 2", "pid "+pids[0]+" on", "pid "+pids[1]+" on")
+	command.New(t, "stat -i 10ms -p "+pids[1]).Exits(0).Says("Keel: 1", "pid "+pids[1]+" on")
 }
 
 const nobody = 65534

@@ -19,7 +19,7 @@ __attribute__((constructor)) static void configure(void) {
   struct simnic_port ports[MOST];
   const char *entries[MOST];
   int subnet = getenv("SUBNET") ? atoi(getenv("SUBNET")) : 0;
-  for (char *rest = strdup(getenv("HARDWARE")); rest && topology.devices < MOST;) {
+  for (char *rest = strdup(getenv("HARDWARE")); rest && *rest && topology.devices < MOST;) {
     int i = topology.devices++;
     const char *is = entries[i] = strsep(&rest, ",");
     bool ib = strstr(is, "ib");

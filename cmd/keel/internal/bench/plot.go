@@ -3,6 +3,7 @@ package bench
 import (
 	"fmt"
 	"image/color"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -36,7 +37,7 @@ func (r *report) panel(label string, figure func(*figures) float64) *plot.Plot {
 	for i, next := range r.Rows {
 		points = append(points, plotter.XY{X: float64(next.Bytes), Y: figure(next.OutOfPlace)})
 		if i%(len(r.Rows)/mostTicks+1) == 0 {
-			ticks = append(ticks, plot.Tick{Value: float64(next.Bytes), Label: humanize.IBytes(uint64(next.Bytes))})
+			ticks = append(ticks, plot.Tick{Value: float64(next.Bytes), Label: strings.Replace(humanize.IBytes(uint64(next.Bytes)), ".0 ", " ", 1)})
 		}
 	}
 	blue := color.RGBA{0x00, 0x72, 0xb2, 0xff}
@@ -50,7 +51,9 @@ func (r *report) panel(label string, figure func(*figures) float64) *plot.Plot {
 
 func (r *report) plot(path string) error {
 	times := r.panel("Time (µs)", func(f *figures) float64 { return f.Micros })
-	times.Y.Scale, times.Y.Tick.Marker, times.Y.Min, times.Y.Max = plot.LogScale{}, plot.LogTicks{Prec: -1}, times.Y.Min/2, times.Y.Max*2
+	times.Y.Scale, times.Y.Tick.Marker = plot.LogScale{}, plot.LogTicks{Prec: -1}
+	// Only powers of ten get a label, so the axis begins and ends on one.
+	times.Y.Min, times.Y.Max = math.Pow10(int(math.Floor(math.Log10(times.Y.Min)))), math.Pow10(int(math.Floor(math.Log10(times.Y.Max)))+1)
 	rates := r.panel("Bus bandwidth (GB/s)", func(f *figures) float64 { return f.BusBW })
 	rates.Y.Min, rates.Y.Max = 0, rates.Y.Max*1.1
 

@@ -49,7 +49,7 @@ func (r *report) title() string {
 	return fmt.Sprintf("Keel %s: %s, %s over %s", r.Release, r.Operation, ui.Count(len(r.Ranks), "rank"), r.Transport)
 }
 
-// The columns are those of nccl-tests, so that what reads its output reads this.
+// The columns and the footer are those of nccl-tests, so that what reads its output reads this.
 const (
 	sizeColumns   = "%1s%11v %12v %6s %6s %5s"
 	figureColumns = " %10s %7s %7s %6s"
@@ -87,16 +87,18 @@ func (r *report) printRow(out *ui.Output, next row) {
 }
 
 func (r *report) printFooter(out *ui.Output) {
-	if r.Operation == "barrier" {
-		return
-	}
-	var mean, peak float64
+	var sum, n float64
 	for _, next := range r.Rows {
-		mean, peak = mean+next.OutOfPlace.BusBW/float64(len(r.Rows)), max(peak, next.OutOfPlace.BusBW)
+		if sum, n = sum+next.OutOfPlace.BusBW, n+1; next.InPlace != nil {
+			sum, n = sum+next.InPlace.BusBW, n+1
+		}
 	}
-	if out.Linef("# Bus bandwidth out of place: mean %.3f GB/s, peak %.3f GB/s", mean, peak); r.Checks == 0 {
-		out.Linef("# The data was not checked")
-	} else {
-		out.Linef("# Wrong values: %d", r.Wrong)
+	verdict := "0 OK"
+	if r.Wrong > 0 {
+		verdict = fmt.Sprint(r.Wrong, " FAILED")
+	} else if r.Checks == 0 {
+		verdict = "not checked"
 	}
+	out.Linef("# Out of bounds values : %s", verdict)
+	out.Linef("# Avg bus bandwidth    : %.6g", sum/n)
 }

@@ -28,16 +28,6 @@ const (
 
 func arenaSize(capacity int) int { return headerSize + 3*capacity*elementSize }
 
-// capacity returns the elements in a buffer that holds every size.
-func (p *Plan) capacity(ranks int) int { return slices.Max(p.counts(p.blocks(ranks))) }
-
-func (p *Plan) blocks(ranks int) int {
-	if operations[p.Operation].splits {
-		return ranks
-	}
-	return 1
-}
-
 // rank is one rank's part in a run.
 type rank struct {
 	*gin.Group
@@ -83,7 +73,7 @@ func (c *Command) sweep(ctx context.Context, g *gin.Group, config gin.Config, ou
 	if leads && !out.JSON {
 		report.printHeader(out)
 	}
-	for _, count := range r.counts(r.blocks(g.Size())) {
+	for _, count := range r.counts(g.Size()) {
 		if leads {
 			out.Progressf("measuring %s", humanize.IBytes(uint64(count*elementSize)))
 		}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"maps"
 	"strconv"
+	"strings"
 	"time"
 
 	"keel/cmd/keel/internal/conf"
@@ -16,6 +17,8 @@ import (
 	"keel/internal/errs"
 	"keel/internal/settings"
 )
+
+const setupTimeout = "NCCL_KEEL_SETUP_TIMEOUT"
 
 // Command is the command line.
 type Command struct {
@@ -59,27 +62,29 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 	if c.Local || errors.Is(err, gin.ErrNoLauncher) || err == nil && config.Size == 1 {
 		return c.conclude(out, []*host{h}, nil, true)
 	}
-	h.Rank = config.Rank
-	var concluded bool
-	if err == nil {
-		out.Progressf("waiting for %d other hosts", config.Size-1)
-		// The hosts confer over TCP, since RDMA is what is in doubt.
-		config.Net.Env = with(env, "NCCL_KEEL_TRANSPORT", "tcp", "NCCL_KEEL_SETUP_TIMEOUT", seconds(c.Wait))
-		err = job.Launched(ctx, config, func(ctx context.Context, g *gin.Group) error {
-			hosts, paths, err := rails.tryCluster(ctx, g, h, out)
-			if err != nil {
-				return err
-			}
-			concluded = true
-			// A launcher kills the job at the first failed rank, so none leaves before all is printed.
-			return errs.Join(c.conclude(out, hosts, paths, g.Rank() == 0), g.Barrier(ctx))
-		})
+	if err != nil {
+		h.Findings.adopt(fault, "cluster", err.Error(), "Correct the launcher's variables, or give --local to check this host alone.")
+		return c.conclude(out, []*host{h}, nil, true)
 	}
+	h.Rank = config.Rank
+	out.Progressf("waiting for %s", ui.Count(config.Size-1, "other host"))
+	// The hosts confer over TCP, since RDMA is what is in doubt.
+	config.Net.Env = with(env, "NCCL_KEEL_TRANSPORT", "tcp", setupTimeout, seconds(c.Wait))
+	var concluded bool
+	err = job.Launched(ctx, config, out, min(job.Patience, c.Wait/2), func(ctx context.Context, g *gin.Group) error {
+		hosts, paths, err := rails.tryCluster(ctx, g, h, out)
+		if err != nil {
+			return err
+		}
+		concluded = true
+		// A launcher kills the job at the first failed rank, so none leaves before all is printed.
+		return errs.Join(c.conclude(out, hosts, paths, g.Rank() == 0), g.Barrier(ctx))
+	})
 	if concluded || ctx.Err() != nil {
 		return err
 	}
 	h.Findings.addf(fault, "cluster", "Start keel doctor on every host, and see that they reach each other by TCP on the first interface that each has chosen; NCCL_SOCKET_IFNAME names it. --local checks this host alone.",
-		"the hosts could not confer: %v", err)
+		"the hosts could not confer: %s", strings.ReplaceAll(err.Error(), setupTimeout, "--wait"))
 	return c.conclude(out, []*host{h}, nil, true)
 }
 

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -31,6 +32,8 @@ type host struct {
 	OpenFiles  int64    `json:"open_files"`
 	Findings   findings `json:"findings,omitempty"`
 }
+
+func (h *host) String() string { return fmt.Sprintf("%s (rank %d)", h.Name, h.Rank) }
 
 func (h *host) rdma() bool { return h.Transport == settings.Verbs.String() }
 

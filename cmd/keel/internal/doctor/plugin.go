@@ -30,12 +30,13 @@ func (h *host) checkPlugin(ctx context.Context, env settings.Env) {
 		h.Findings.addf(fault, "plugin", "Unset NCCL_NET, or set it to Keel.", "NCCL_NET=%q makes NCCL pass Keel over", name)
 	}
 	list := env["NCCL_NET_PLUGIN"]
+	entries := strings.Split(cmp.Or(list, "libnccl-net.so"), ",")
+	if strings.EqualFold(list, "none") {
+		list, entries = "", nil
+	}
 	var found string
 	var reasons []string
-	for entry := range strings.SplitSeq(cmp.Or(list, "libnccl-net.so"), ",") {
-		if strings.EqualFold(list, "none") {
-			break
-		}
+	for _, entry := range entries {
 		path, err := locate(ctx, entry)
 		if err != nil {
 			reasons = append(reasons, err.Error())
@@ -48,7 +49,9 @@ func (h *host) checkPlugin(ctx context.Context, env settings.Env) {
 		}
 	}
 	switch {
-	case h.Plugin.Path == "" && (list == "" || strings.EqualFold(list, "none")):
+	case h.Plugin.Path == "" && list == "" && strings.EqualFold(env["NCCL_NET"], "Keel"):
+		h.Findings.addf(fault, "plugin", advice(ctx), "NCCL would fail, because NCCL_NET demands Keel and NCCL_NET_PLUGIN does not name it")
+	case h.Plugin.Path == "" && list == "":
 		h.Findings.addf(warning, "plugin", advice(ctx), "NCCL would not load Keel, because NCCL_NET_PLUGIN does not name it")
 	case h.Plugin.Path == "":
 		h.Findings.addf(fault, "plugin", advice(ctx), "NCCL would not load Keel from NCCL_NET_PLUGIN=%q: %s", list, strings.Join(reasons, "; "))

@@ -71,15 +71,23 @@ func (h *host) checkPorts(s *settings.Settings) {
 			h.explainRejection(r)
 		}
 	}
-	const useTCP = "Mend the ports or NCCL_IB_HCA as the other findings say. If TCP is meant, set NCCL_KEEL_TRANSPORT=tcp."
+	fix := "Mend the ports or NCCL_IB_HCA as the other findings say."
+	if len(f.Rejected) == 0 {
+		fix = "Load the NIC's driver, install libibverbs and its providers, and give a container /dev/infiniband."
+	}
+	fix += " If TCP is meant, set NCCL_KEEL_TRANSPORT=tcp."
 	switch {
 	case len(f.NICs) > 0:
 		h.Transport = settings.Verbs.String()
 		h.checkChosenNICs(f.NICs, s)
 	case s.Transport == settings.Verbs:
-		h.Findings.addf(fault, "rdma", useTCP, "NCCL_KEEL_TRANSPORT=verbs, but no RDMA port is usable: %s", f.WhyNone())
+		h.Findings.addf(fault, "rdma", fix, "NCCL_KEEL_TRANSPORT=verbs, but no RDMA port is usable: %s", f.WhyNone())
 	case len(f.Rejected) > 0:
-		h.Findings.addf(fault, "rdma", useTCP, "this host has RDMA hardware but no usable port, so a job would run on TCP")
+		h.Findings.addf(fault, "rdma", fix, "this host has RDMA hardware but no usable port, so a job would run on TCP")
+	case s.IB.HCA.Text != "":
+		h.Findings.addf(warning, "rdma", fix, "NCCL_IB_HCA is set, but a job would run on TCP: %s", f.WhyNone())
+	default:
+		h.Findings.addf(note, "rdma", fix, "a job would run on TCP: %s", f.WhyNone())
 	}
 }
 

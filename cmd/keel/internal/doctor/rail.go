@@ -21,6 +21,9 @@ import (
 // probeSize is many packets at any MTU.
 const probeSize = 256 << 10
 
+// errConnected marks a failure that came after the two ends had met.
+var errConnected = errors.New("connected, but the data did not get through")
+
 var probe = sync.OnceValue(func() []byte {
 	b := make([]byte, probeSize)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
@@ -51,7 +54,7 @@ func openRails(h *host, env settings.Env, timeout time.Duration) *rails {
 	for _, p := range h.rails() {
 		r := &rail{timeout: timeout}
 		rs.all = append(rs.all, r)
-		alone := with(env, p.alone[0], p.alone[1], "NCCL_KEEL_TRANSPORT", h.Transport, "NCCL_KEEL_RECOVERY_TIMEOUT", "0", "NCCL_KEEL_SETUP_TIMEOUT", "0")
+		alone := with(env, p.alone[0], p.alone[1], "NCCL_KEEL_TRANSPORT", h.Transport, "NCCL_KEEL_RECOVERY_TIMEOUT", "0", setupTimeout, "0")
 		if r.err = r.open(alone, &rs.undo); r.err == nil {
 			servers.Go(func() { r.serve(ctx, &servers) })
 		}
@@ -89,12 +92,13 @@ func (r *rail) handle() *ncclnet.Handle {
 }
 
 func (r *rail) serve(ctx context.Context, servers *sync.WaitGroup) {
-	for ctx.Err() == nil {
-		// A connection that fails here fails at its sender too, who reports it.
-		if receiver, err := pipe.Accept(ctx, r.listener); err == nil {
+	// A connection that fails here fails at its sender too, who reports it.
+	_ = task.Poll(ctx, func() (bool, error) {
+		for receiver, _ := r.listener.Accept(); receiver != nil; receiver, _ = r.listener.Accept() {
 			servers.Go(func() { answer(ctx, receiver) })
 		}
-	}
+		return false, nil
+	})
 }
 
 // answer closes the connection in good order only if the probe has arrived intact.
@@ -134,7 +138,12 @@ func (r *rail) try(ctx context.Context, to *ncclnet.Handle) (err error) {
 	if err != nil {
 		return err
 	}
-	defer func() { err = errs.Join(err, end.Close()) }()
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("%w: %w", errConnected, err)
+		}
+		err = errs.Join(err, end.Close())
+	}()
 	if err := pipe.Move(ctx, pipe.Transfer{End: end, Bytes: r.payload}); err != nil {
 		return err
 	}

@@ -18,8 +18,16 @@ type setting struct {
 	Source string `json:"source"`
 }
 
-// ncclNames are NCCL's own variables that decide whether Keel is used, or that are set beside them.
-var ncclNames = []string{"NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN", "NCCL_RMA_PLUGIN", "NCCL_ENV_PLUGIN", "NCCL_CONF_FILE", "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS"}
+// setting returns a variable's value, or "".
+func (h *host) setting(name string) string {
+	if i := slices.IndexFunc(h.Settings, func(s setting) bool { return s.Name == name }); i >= 0 {
+		return strings.TrimSpace(h.Settings[i].Value)
+	}
+	return ""
+}
+
+// ncclNames are NCCL's own variables that decide whether Keel is used, are set beside them, or look like a misspelling.
+var ncclNames = []string{"NCCL_NET", "NCCL_NET_PLUGIN", "NCCL_GIN_PLUGIN", "NCCL_RMA_PLUGIN", "NCCL_ENV_PLUGIN", "NCCL_CONF_FILE", "NCCL_DEBUG", "NCCL_DEBUG_SUBSYS", "NCCL_NVB_DISABLE"}
 
 // meant returns the known name that an unknown one is close to, or "".
 func meant(name string, known []string) (best string) {
