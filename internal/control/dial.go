@@ -54,7 +54,9 @@ func (n *Node) dial(ctx context.Context, to netip.AddrPort, c call) (r reply) {
 	connecting, cancel := task.Timeout(ctx, c.patience, unix.ETIMEDOUT)
 	defer cancel()
 	start := time.Now()
-	conn, err := sock.Dial(connecting, n.ledger, to, scope, c.options)
+	// Keepalives wait for the hello. A listener that is holding the connection back may
+	// drop all that follows a probe, and so the hello of a process that was paused.
+	conn, err := sock.Dial(connecting, n.ledger, to, scope, append(slices.Clip(c.options), sock.KeepAliveOff))
 	r.waited = min(time.Since(start), c.patience)
 	switch {
 	case errors.Is(err, unix.ECONNREFUSED):
@@ -77,6 +79,9 @@ func introduce(ctx context.Context, conn *sock.Conn, h *hello) (Peer, error) {
 	var a answer
 	err := conn.Until(ctx, func() error {
 		if err := greet(conn, h); err != nil {
+			return err
+		}
+		if err := conn.Set([]sock.Option{sock.KeepAliveOn}); err != nil {
 			return err
 		}
 		return readGreeting(conn, &a)

@@ -46,17 +46,12 @@ func (c *Conn) Close() (err error) {
 // Detach closes c and returns its socket.
 func (c *Conn) Detach() (FD, error) {
 	detached := FD{ledger: c.fd.ledger}
-	err := c.control(func(fd int) (err error) {
-		detached.fd, err = obtain(c.fd.ledger, duplicated, fd)
+	err := c.Try(func(fd FD) (err error) {
+		detached.fd, err = obtain(fd.ledger, duplicated, fd.fd)
 		return err
 	})
 	// The duplicate keeps the socket open, so closing cannot fail.
 	return detached, errs.Join(err, c.Close())
-}
-
-func (c *Conn) control(f func(fd int) error) (err error) {
-	closed := c.raw.Control(func(uintptr) { err = f(c.fd.fd) })
-	return errs.Join(err, closed)
 }
 
 // SetDeadline bounds every wait; the zero time lifts the bound.
@@ -267,12 +262,12 @@ func addrPort(address unix.Sockaddr) netip.AddrPort {
 
 // StopReading makes reads fail once they have taken what has arrived.
 func (c *Conn) StopReading() {
-	_ = c.control(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_RD) })
+	_ = c.Try(func(fd FD) error { return unix.Shutdown(fd.fd, unix.SHUT_RD) })
 }
 
 // StopWriting makes the peer's reads fail once they have taken what was written.
 func (c *Conn) StopWriting() {
-	_ = c.control(func(fd int) error { return unix.Shutdown(fd, unix.SHUT_WR) })
+	_ = c.Try(func(fd FD) error { return unix.Shutdown(fd.fd, unix.SHUT_WR) })
 }
 
 // Unanswered is [FD.Unanswered], or 0 once c is closed.

@@ -87,8 +87,8 @@ func (l *Listener) Close() error { return l.conn.Close() }
 
 // PeerUser returns the user at the other end of a Unix socket.
 func (c *Conn) PeerUser() (uid int, err error) {
-	err = c.control(func(fd int) error {
-		peer, err := unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	err = c.Try(func(fd FD) error {
+		peer, err := unix.GetsockoptUcred(fd.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
 		if err == nil {
 			uid = int(peer.Uid)
 		}

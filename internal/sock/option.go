@@ -14,6 +14,9 @@ type Option struct{ level, name, value int }
 var (
 	NoDelay   = Option{unix.IPPROTO_TCP, unix.TCP_NODELAY, 1}
 	ReuseAddr = Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}
+	// These resume and suspend the probes of [KeepAlive].
+	KeepAliveOn  = Option{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1}
+	KeepAliveOff = Option{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 0}
 	// QuickAck ends the delaying of acknowledgements that a socket takes up once it has replied.
 	QuickAck = Option{unix.IPPROTO_TCP, unix.TCP_QUICKACK, 1}
 )
@@ -24,7 +27,7 @@ func KeepAlive(d time.Duration) []Option {
 	interval := min(max(int(d.Seconds())/(2*probes), 1), longest)
 	idle := min(max(int(d.Seconds())-probes*interval, 1), longest)
 	return []Option{
-		{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1},
+		KeepAliveOn,
 		{unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, idle},
 		{unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, interval},
 		{unix.IPPROTO_TCP, unix.TCP_KEEPCNT, probes},
@@ -61,7 +64,7 @@ func (c *Conn) Set(options []Option) error {
 	if len(options) == 0 {
 		return nil
 	}
-	return c.control(func(int) error { return c.fd.Set(options...) })
+	return c.Try(func(fd FD) error { return fd.Set(options...) })
 }
 
 // Set applies options.
