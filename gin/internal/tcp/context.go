@@ -39,13 +39,19 @@ type Context struct {
 // NewContext implements [engine.Domain].
 func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), shunned: make([]bool, s.Ranks), targets: map[*sock.Conn]struct{}{}}
-	c.tasks = task.Group{Ledger: s.Ledger, Panicked: s.Gate.Anchor().Fail}
+	c.tasks = task.Group{Ledger: s.Ledger, Panicked: c.panicked}
 	if c.handle, err = s.Node.Serve(control.Service{Stream: c.arrive, Deaf: c.deafen}, s.Device.Interface); err != nil {
 		return nil, err
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	c.tasks.Go(func() { c.Node.Patrol(c.ctx, c.patrol) })
 	return c, nil
+}
+
+// panicked logs at once, since a rank that is only a target makes no call that would.
+func (c *Context) panicked(err error) {
+	c.Log.Warnf("%v", c.Gate.Anchor().Named(err))
+	c.Gate.Anchor().Fail(err)
 }
 
 // patrol fails the links to hosts that have fallen silent. The group tells of only its

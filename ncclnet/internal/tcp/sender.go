@@ -102,10 +102,8 @@ func (s *Sender) connect(life context.Context) error {
 		}
 	}
 	c, err := s.Node.DialStream(ctx, s.streams, mainLabel)
-	if ending := s.Channel.Ended(); err != nil && ending != nil && !sock.Local(err) {
-		return ending.Err
-	} else if err != nil {
-		return fmt.Errorf("opening a TCP stream: %w", err)
+	if err != nil {
+		return s.unopened("a TCP stream", err)
 	}
 	switch so := &s.Settings.Socket; {
 	case so.Threads < 0 && so.PerThread < 0:
@@ -113,10 +111,19 @@ func (s *Sender) connect(life context.Context) error {
 	case so.Threads != 0:
 		if err := s.resize(ctx, min(max(so.Threads, 1)*max(so.PerThread, 1), maxStreams)); err != nil {
 			_ = c.Close()
-			return fmt.Errorf("opening the TCP streams that NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for: %w", err)
+			return s.unopened("the TCP streams that NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for", err)
 		}
 	}
 	return s.start(c)
+}
+
+// unopened explains a failed dial. A peer refuses streams once the channel has ended,
+// and then that is the cause.
+func (s *Sender) unopened(what string, err error) error {
+	if ending := s.Channel.Ended(); ending != nil && !sock.Local(err) {
+		return ending.Err
+	}
+	return fmt.Errorf("opening %s: %w", what, err)
 }
 
 // Halt implements [comm.Transport].
