@@ -54,6 +54,7 @@ func ConfigFromEnv() (c Config, err error) {
 }
 
 // RankIn returns the rank that a launcher has set among another process's NAME=value pairs, or -1.
+// It is for Keel's own packages, and may change in any release.
 func RankIn(environ []string) int {
 	for _, l := range launchers {
 		for _, pair := range environ {

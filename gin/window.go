@@ -74,6 +74,7 @@ func (g *Group) Register(ctx context.Context, m verbs.Memory, o WindowOptions) (
 
 // Decline takes this rank's part in a [Group.Register] whose arguments it already knows
 // to be wrong, so that the other ranks get the error and do not wait. It returns cause first.
+// It is for Keel's own packages, and may change in any release.
 func (g *Group) Decline(ctx context.Context, cause error) error {
 	_, err := g.share(ctx, nil, cause)
 	return err

@@ -45,6 +45,7 @@ func (c *Conn) Abort(err error) { c.comm.Abort(err) }
 
 // Close releases the connection, with its registrations and requests. It waits for
 // no peer, and fails none of the peer's operations that this end has satisfied.
+// Afterwards calls on the connection are safe, but its requests may not be tested.
 func (c *Conn) Close() error {
 	if !c.net.letGo(c) {
 		return nil

@@ -60,7 +60,7 @@ type DialOptions struct {
 // Dial begins to connect from a device to a listener. The sender may be used once
 // [Sender.Connected] says so, and is to be closed in any case.
 func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
-	d, err := n.in.Device(device)
+	d, err := n.device(device)
 	if err != nil {
 		return nil, err
 	}
@@ -112,7 +112,7 @@ type Listener struct {
 
 // Listen returns a listener on a device.
 func (n *Net) Listen(device int) (*Listener, error) {
-	d, err := n.in.Device(device)
+	d, err := n.device(device)
 	if err != nil {
 		return nil, err
 	}
@@ -120,7 +120,7 @@ func (n *Net) Listen(device int) (*Listener, error) {
 	if l.handle, err = n.in.Node.Serve(control.Service{Opened: l.opened, Deaf: l.fail}, d.Interface); err != nil {
 		return nil, err
 	}
-	l.handle.Transport, l.handle.Members = n.in.Transport, uint8(len(d.Members))
+	l.handle.Transport = n.in.Transport
 	if err := n.keep(l); err != nil {
 		n.in.Node.Withdraw(l.handle.Token)
 		return nil, err

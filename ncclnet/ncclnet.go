@@ -111,6 +111,16 @@ func (n *Net) Fuse(members ...int) (int, error) { return n.in.Fuse(members) }
 
 var errClosed = errs.Usage.Errorf("the network has been closed")
 
+// device refuses a closed network, whose NICs are gone.
+func (n *Net) device(index int) (*core.Device, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.closed {
+		return nil, errClosed
+	}
+	return n.in.Device(index)
+}
+
 // keep has Close close c, unless it is let go first.
 func (n *Net) keep(c io.Closer) error {
 	n.mu.Lock()

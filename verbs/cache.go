@@ -14,6 +14,8 @@ import (
 // Cache shares registrations among those who use the same pages in the same
 // way. An entry is found only while someone leases those very pages, so it cannot
 // outlive the mapping behind it. The zero Cache is ready.
+//
+// Cache and [Lease] are for Keel's own packages, and may change in any release.
 type Cache struct {
 	mu      sync.Mutex
 	entries map[cacheKey]*cacheEntry

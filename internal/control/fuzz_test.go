@@ -19,7 +19,7 @@ import (
 var somewhere = []netip.AddrPort{netip.MustParseAddrPort("127.0.0.1:1"), netip.MustParseAddrPort("[::1]:2")}
 
 func FuzzHandle(f *testing.F) {
-	valid := (&Handle{Transport: settings.TCP, Members: 1, Node: Token{1}, Token: Token{2}, Addrs: somewhere}).Bytes()
+	valid := (&Handle{Transport: settings.TCP, Node: Token{1}, Token: Token{2}, Addrs: somewhere}).Bytes()
 	f.Add(valid[:], false)
 	f.Add(valid[:40], true)
 	f.Add([]byte("KEEL\xff\xff"), true)

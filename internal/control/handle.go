@@ -34,11 +34,9 @@ func (t *Token) Code(c *wire.Coder) { c.Array(t[:]) }
 // Handle is what a listener hands to those who are to connect to it.
 type Handle struct {
 	Transport settings.Transport
-	// Members is the number of NICs in the listener's device.
-	Members uint8
-	Node    Token
-	Token   Token
-	Addrs   []netip.AddrPort
+	Node      Token
+	Token     Token
+	Addrs     []netip.AddrPort
 }
 
 func codeAddr(a *netip.AddrPort, c *wire.Coder) {
@@ -52,7 +50,6 @@ func codeAddr(a *netip.AddrPort, c *wire.Coder) {
 // Code implements [wire.Message], for what follows the magic and the version.
 func (h *Handle) Code(c *wire.Coder) {
 	wire.Int(c, &h.Transport)
-	wire.Int(c, &h.Members)
 	h.Node.Code(c)
 	h.Token.Code(c)
 	var addrs [handleAddrs]netip.AddrPort
@@ -62,7 +59,7 @@ func (h *Handle) Code(c *wire.Coder) {
 			h.Addrs = append(h.Addrs, addrs[i])
 		}
 	}
-	c.Array(make([]byte, 4))
+	c.Array(make([]byte, 5)) // fills HandleSize
 }
 
 // stamp is how handles and greetings begin, in every wire version.

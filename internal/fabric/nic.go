@@ -181,6 +181,3 @@ func (n *NIC) Dead() bool {
 	defer n.mu.Unlock()
 	return n.dead
 }
-
-// GPUDirect reports whether the NIC can register GPU memory in some way.
-func (n *NIC) GPUDirect() bool { return n.PeerMemory || n.DMABuf }

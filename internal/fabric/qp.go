@@ -101,6 +101,9 @@ func (q *QP) Negotiate(theirs verbs.ECE) (err error) {
 	return err
 }
 
+// NeverWorked ends the error for a path that fails its first trial.
+const NeverWorked = "which has never worked; check that the two ports are on one network, the GID index, and firewalls for UDP port 4791"
+
 var errNoRoute = errors.New("check that the two ports are on one network, and the GID index")
 
 // Connect joins q, whose port has the address local, to a peer's queue pair.

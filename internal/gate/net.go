@@ -224,9 +224,6 @@ func (n *Net) Poll() { C.keel_net_poll(n.c()) }
 // Submit submits what is waiting. It needs the lock.
 func (n *Net) Submit() { C.keel_net_submit(n.c()) }
 
-// Advance finishes the groups whose lanes the handler has cleared. It needs the lock.
-func (n *Net) Advance() { C.keel_net_advance(n.c()) }
-
 // Settle finishes the sends before the group delivered, and reports whether that is
 // one that the receiver can have reached. It needs the lock.
 func (n *Net) Settle(delivered uint32) bool {
@@ -237,7 +234,7 @@ func (n *Net) Settle(delivered uint32) bool {
 	for seq := done; seq != delivered; seq++ {
 		n.Group(seq).Lanes = 0
 	}
-	n.Advance()
+	C.keel_net_advance(n.c())
 	return true
 }
 

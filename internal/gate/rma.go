@@ -239,9 +239,6 @@ func (c *Context) FailLane(l *Lane, err error, quiet bool) {
 	l.Oldest, l.Waiting = nil, nil
 }
 
-// Faulted reports whether a lane or the whole context has failed.
-func (r *RMA) Faulted() bool { return r.faulted.Load() != 0 || r.Failed() }
-
 // Cause returns why a lane has failed, or nil.
 func (c *Context) Cause(lane int) error {
 	a := c.anchor

@@ -1,12 +1,14 @@
 package recovery
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 	"time"
 
 	"keel/ncclnet"
 	"keel/tests/simnic"
+	"keel/verbs"
 )
 
 // soon bounds what is to happen at once. It is far below the recovery timeout, and
@@ -132,4 +134,28 @@ func TestFlushOutlivesASenderThatClosesDuringRecovery(t *testing.T) {
 	st.says(st.rx.Err(), ncclnet.ErrPeerClosed)
 	flush := must(st.rx.Flush(st.to.buffer(0, 1, 0)))(st)
 	st.await("the flush", func() bool { return must(flush.Test(nil))(st) })
+}
+
+// The gate and the devices lie in C memory, so a late call must not reach them.
+func TestCallsAfterClose(t *testing.T) {
+	st := newSite(t, layout{}).connect()
+	st.prove()
+	st.ok(st.a.Close())
+	<-st.tx.Done()
+	st.says(st.tx.Err(), ncclnet.ErrUsage, "closed")
+	_, err := st.tx.Send(st.from.buffer(0, 1, 0))
+	st.says(err, ncclnet.ErrUsage, "closed")
+	_, err = st.tx.Register(verbs.Memory{Addr: st.from.addr, Size: 1})
+	st.says(err, ncclnet.ErrUsage, "closed")
+	st.ok(st.tx.Deregister(st.from.region))
+	st.tx.Abort(errors.New("too late"))
+	st.says(st.tx.Err(), ncclnet.ErrUsage, "closed")
+}
+
+func TestDialAfterClose(t *testing.T) {
+	s := newSite(t, layout{})
+	handle := must(s.b.Listen(0))(s).Handle()
+	s.ok(s.a.Close())
+	_, err := s.a.Dial(0, handle, ncclnet.DialOptions{})
+	s.says(err, ncclnet.ErrUsage, "closed")
 }

@@ -72,6 +72,14 @@ func TestFlushFailsWithItsConnection(t *testing.T) {
 	}
 }
 
+func TestRefusedFlushNamesItsOwnQueuePair(t *testing.T) {
+	st := newSite(t, layout{members: [2]int{2, 2}, memory: peerMemory}).connect()
+	st.prove()
+	st.nic.FailCall(simnic.CallFault{Nth: 2, Only: "ibv_post_send"})
+	_, err := must(st.rx.Flush(st.to.buffer(0, 1, 0)))(st).Test(nil)
+	st.says(err, nil, "ibv_post_send on b1 .*looped to itself")
+}
+
 func TestPeerThatShutsDownEndsARecovery(t *testing.T) {
 	for _, receiver := range []bool{false, true} {
 		t.Run(fmt.Sprint("Receiver=", receiver), func(t *testing.T) {

@@ -282,7 +282,7 @@ func (c *Context) Prove(ctx context.Context) error {
 }
 
 func (c *Context) unproven(l *gate.Lane, outcome string) error {
-	return errs.Remote.Errorf("a trial transfer %s on %s, which has never worked; check that the two ports are on one network, the GID index, and firewalls for UDP port 4791", outcome, c.describe(l))
+	return errs.Remote.Errorf("a trial transfer %s on %s, %s", outcome, c.describe(l), fabric.NeverWorked)
 }
 
 func (c *Context) describe(l *gate.Lane) string {

@@ -55,9 +55,11 @@ type Comm struct {
 	Over <-chan struct{}
 
 	transport Transport
-	ready     atomic.Bool
-	cancel    context.CancelFunc
-	untrack   func()
+	// anchor outlives Gate, which no call may touch once closed is set.
+	anchor        *gate.Anchor
+	ready, closed atomic.Bool
+	cancel        context.CancelFunc
+	untrack       func()
 
 	// Registering guards Regions. It is taken before the gate's lock.
 	Registering sync.Mutex
@@ -71,11 +73,11 @@ func New(in *core.Instance, d *core.Device, kind gate.Kind, ch *control.Channel)
 		ch.Close(control.Failure(err))
 		return nil, err
 	}
-	c := &Comm{Instance: in, Device: d, Kind: kind, Gate: g, Channel: ch, Regions: map[*gate.Region]*Region{}}
+	c := &Comm{Instance: in, Device: d, Kind: kind, Gate: g, Channel: ch, anchor: g.Anchor(), Regions: map[*gate.Region]*Region{}}
 	c.Tasks = task.Group{Ledger: in.Ledger, Panicked: c.Fail}
 	c.Route.Store(&Route{NIC: d.Name, State: "connecting"})
 	g.MaxSize = uint32(d.MaxMessage)
-	g.Anchor().Name = c.String
+	c.anchor.Name = c.String
 	return c, nil
 }
 
@@ -90,7 +92,7 @@ func (c *Comm) String() string {
 func (c *Comm) Start(t Transport) {
 	ctx, cancel := context.WithCancel(context.Background())
 	c.transport, c.cancel, c.Over = t, cancel, ctx.Done()
-	c.Gate.Anchor().Handler, c.Gate.Anchor().OnFail = t, cancel
+	c.anchor.Handler, c.anchor.OnFail = t, cancel
 	c.untrack = c.Monitor.Track(c.flows)
 	c.Tasks.Go(func() {
 		defer c.wind(ctx)
@@ -104,7 +106,7 @@ func (c *Comm) Start(t Transport) {
 // wind stops a connection that has failed, and tells the peer.
 func (c *Comm) wind(ctx context.Context) {
 	<-ctx.Done()
-	err := c.Gate.Anchor().Cause()
+	err := c.anchor.Cause()
 	if err == nil {
 		return
 	}
@@ -136,22 +138,33 @@ func (c *Comm) Ready() { c.ready.Store(true) }
 // failed after it was ready is handed over, and fails on use.
 func (c *Comm) Connected() (bool, error) {
 	err := c.Err()
-	if c.ready.Load() {
+	if c.ready.Load() && !c.closed.Load() {
 		return true, nil
 	}
 	return false, err
 }
 
 // Fail makes err the sticky error, unless there is one.
-func (c *Comm) Fail(err error) { c.Gate.Anchor().Fail(err) }
+func (c *Comm) Fail(err error) { c.anchor.Fail(err) }
 
-// Err returns the sticky error, or nil.
-func (c *Comm) Err() error { return c.Gate.Anchor().Named(c.Gate.Anchor().Cause()) }
+var errClosed = errs.Usage.Errorf("the connection has been closed")
+
+// Err returns why the connection has ended, or nil. It may overlap Close.
+func (c *Comm) Err() error {
+	err := c.anchor.Cause()
+	if err == nil && c.closed.Load() {
+		err = errClosed
+	}
+	return c.anchor.Named(err)
+}
 
 // Abort fails the connection here and at the peer. No buffer is touched afterwards.
 func (c *Comm) Abort(err error) {
+	if c.closed.Load() {
+		return
+	}
 	c.Fail(err)
-	c.farewell(c.Gate.Anchor().Cause())
+	c.farewell(c.anchor.Cause())
 	c.Locked(func() { c.abort(err) })
 }
 
@@ -194,6 +207,7 @@ var ErrUnexpected = errors.New("it was not expected")
 
 // Close releases the connection at any stage, without waiting for the peer.
 func (c *Comm) Close() error {
+	c.closed.Store(true)
 	c.untrack()
 	c.cancel()
 	c.Locked(func() {
@@ -201,7 +215,7 @@ func (c *Comm) Close() error {
 		c.transport.Halt(true)
 	})
 	c.Tasks.Wait()
-	c.farewell(c.Gate.Anchor().Cause())
+	c.farewell(c.anchor.Cause())
 	err := c.transport.Close()
 	for _, r := range c.Regions {
 		err = errs.Join(err, c.release(r))
@@ -221,7 +235,7 @@ func (c *Comm) flows() []stat.Flow {
 		f.Kind = "receive"
 	}
 	ending := c.Channel.Ended()
-	switch err := g.Anchor().Cause(); {
+	switch err := c.anchor.Cause(); {
 	case ending != nil && ending.Orderly && f.Pending == 0:
 		f.State = "closed"
 	case err != nil:

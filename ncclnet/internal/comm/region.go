@@ -50,7 +50,7 @@ func (c *Comm) Register(m verbs.Memory) (*gate.Region, error) {
 // Deregister ends one use of a handle. After the last, nothing touches the memory:
 // if a transfer was still using it, the connection is aborted.
 func (c *Comm) Deregister(handle *gate.Region) error {
-	if handle == nil {
+	if handle == nil || c.closed.Load() {
 		return nil
 	}
 	c.Registering.Lock()

@@ -78,8 +78,10 @@ func (l *link) fence(ctx context.Context) (err error) {
 	l.Route.Store(&route)
 	deadline := time.Now().Add(drainTimeout)
 	return task.Poll(ctx, func() (bool, error) {
+		// Reading the clock first gives a process that was paused a last look.
+		late := time.Now().After(deadline)
 		l.Locked(l.Gate.Poll)
-		return l.counters.markers.Load() == 0 || time.Now().After(deadline), nil
+		return l.counters.markers.Load() == 0 || late, nil
 	})
 }
 

@@ -77,7 +77,7 @@ func (r *Receiver) issue(end uint32) (at, n uint32) {
 func (r *Receiver) refill(index int) bool {
 	ln := &r.lanes[index]
 	if err := ln.owner.PostReceives(gate.ReceiveID(index), gate.MaxGroups); err != nil {
-		r.badPost("posting receives", ln, err)
+		r.badPost("posting receives", r.path[ln.pair], ln.owner, err)
 		return false
 	}
 	ln.receives = gate.MaxGroups

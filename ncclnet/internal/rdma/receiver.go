@@ -124,7 +124,7 @@ func (r *Receiver) ask(ctx context.Context, m *message, want kind) (*message, er
 			}
 			// A sender that is merely paused is waited for.
 			if waited >= r.Settings.RecoveryTimeout && r.Channel.Quiet() > 0 && r.broken() != nil {
-				return nil, r.noPath(r.broken(), errors.New("the control connection is silent"))
+				return nil, r.noPath(r.broken(), errSilent)
 			}
 		}
 		reply, err := r.hear(r.next(ctx, patience))

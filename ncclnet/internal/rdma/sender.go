@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -61,6 +62,8 @@ func (s *Sender) Run(ctx context.Context) error {
 	}
 }
 
+var errFenced = errors.New("the peer had the path stopped")
+
 // complain tells the receiver what is wrong with the path, and returns how long to wait for it.
 func (s *Sender) complain(ctx context.Context) (time.Duration, error) {
 	limit := s.Settings.RecoveryTimeout
@@ -88,7 +91,7 @@ func (s *Sender) complain(ctx context.Context) (time.Duration, error) {
 	// The receiver keeps the time, and says what it tried. One that is merely paused
 	// is waited for, so this deadline applies only if it cannot be heard.
 	if waited >= limit && s.Channel.Quiet() > 0 {
-		return 0, s.noPath(errs.Join(s.cause, errors.New("the control connection is silent")), nil)
+		return 0, s.noPath(cmp.Or(s.cause, errFenced), errSilent)
 	}
 	return max(overdue, waited/8), nil
 }

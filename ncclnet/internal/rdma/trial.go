@@ -146,7 +146,7 @@ func (r *Receiver) judge(ctx context.Context, tried []couple, verdicts []verdict
 func (r *Receiver) unproven(p *pair, outcome string) error {
 	history := "which does not work now"
 	if r.path == nil {
-		history = "which has never worked; check that the two ports are on one network, the GID index, and firewalls for UDP port 4791"
+		history = fabric.NeverWorked
 	}
 	return errs.Remote.Errorf("a trial transfer %s on %s, %s", outcome, p.describe(0), history)
 }

@@ -29,15 +29,19 @@ func (l *link) exception(e gate.Event) {
 	case gate.BadPoll:
 		l.lost(fmt.Errorf("the CQ on %s cannot be polled; see dmesg", l.path[l.Gate.FailedCQ()].address))
 	case gate.BadPost:
-		_, qp, err := l.Gate.FailedPost()
-		ln := l.lanes[max(slices.IndexFunc(l.lanes, func(ln lane) bool { return ln.qp == qp }), 0)]
-		l.badPost("ibv_post_send", &ln, err)
+		_, raw, err := l.Gate.FailedPost()
+		for _, p := range l.path {
+			for _, qp := range append([]*fabric.QP{p.flush}, p.qps...) {
+				if qp != nil && qp.Raw() == raw {
+					l.badPost("ibv_post_send", p, qp, err)
+				}
+			}
+		}
 	}
 }
 
-func (l *link) badPost(call string, ln *lane, err error) {
-	p := l.path[ln.pair]
-	if err = fmt.Errorf("%s on %s: %w; see dmesg", call, p.describe(ln.owner.Number), err); (path{p}).explains(err) {
+func (l *link) badPost(call string, p *pair, qp *fabric.QP, err error) {
+	if err = fmt.Errorf("%s on %s: %w; see dmesg", call, p.describe(qp.Number), err); (path{p}).explains(err) {
 		l.lost(err)
 		return
 	}
@@ -226,4 +230,7 @@ func (l *link) noPath(cause, tried error) error {
 	return errs.Remote.Errorf("%w; no path worked within NCCL_KEEL_RECOVERY_TIMEOUT (%s): %w", cause, l.Settings.RecoveryTimeout, cmp.Or(tried, errNoReply))
 }
 
-var errNoReply = errs.Remote.Errorf("the peer named none")
+var (
+	errNoReply = errs.Remote.Errorf("the peer named none")
+	errSilent  = errs.Remote.Errorf("the control connection is silent")
+)
