@@ -11,7 +11,6 @@ import (
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
 	"keel/internal/errs"
-	"keel/internal/task"
 )
 
 // Algorithm is how an alltoall moves its data. All ranks use the same.
@@ -217,7 +216,7 @@ func (a *Alltoall) Close(ctx context.Context) (err error) {
 		grace := time.Now().Add(closeGrace)
 		bounded, cancel := a.context.group.deadline(ctx, 0)
 		defer cancel()
-		_ = task.Spin(context.WithoutCancel(ctx), func() (bool, error) {
+		_ = a.context.group.spin(context.WithoutCancel(ctx), func() (bool, error) {
 			err = errs.Join(err, a.context.Progress())
 			if !a.run.done && bounded.Err() != nil && time.Now().After(grace) {
 				err = errs.Join(fmt.Errorf("rank %d has not let go of an alltoall's buffers: %w", a.context.mail.awaited(), context.Cause(bounded)), err)

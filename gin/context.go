@@ -5,7 +5,6 @@ import (
 
 	"keel/internal/errs"
 	"keel/internal/ledger"
-	"keel/internal/task"
 )
 
 // Context is an ordered queue of operations to each rank.
@@ -96,7 +95,7 @@ func (c *Context) do(ctx context.Context, o operation) error {
 
 // until makes progress until done holds.
 func (c *Context) until(ctx context.Context, done func() bool) error {
-	return task.Spin(ctx, func() (bool, error) {
+	return c.group.spin(ctx, func() (bool, error) {
 		err := c.Progress()
 		return err == nil && done(), err
 	})
@@ -143,7 +142,7 @@ func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (
 	if err != nil {
 		return 0, err
 	}
-	err = task.Spin(ctx, func() (bool, error) {
+	err = c.group.spin(ctx, func() (bool, error) {
 		// Looking at the failure first lets a signal count that came just before it.
 		failure := c.group.Err()
 		if value = word.Load(); value >= atLeast {

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"math/bits"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -43,6 +44,8 @@ type Group struct {
 	team       uint64
 	tasks      task.Group
 	undo       undo.Stack
+	// spin waits on the data path.
+	spin func(context.Context, func() (bool, error)) error
 
 	// collective is held during a collective call, and guards these.
 	collective sync.Mutex
@@ -140,8 +143,10 @@ func (g *Group) equip(device int) (err error) {
 	if g.device, err = g.in.Device(device); err != nil {
 		return err
 	}
-	if g.domain = new(tcp.Domain); g.in.Fabric != nil {
+	if g.domain, g.spin = new(tcp.Domain), task.Spin; g.in.Fabric != nil {
 		g.domain = rdma.Domain{Instance: g.in, Device: g.device}
+	} else if runtime.GOMAXPROCS(0) == 1 { // as when a launcher binds each rank to a core
+		g.spin = task.Doze
 	}
 	for _, nic := range g.device.NICs {
 		if !nic.Device.Atomics {

@@ -11,7 +11,6 @@ import (
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/gate"
-	"keel/internal/task"
 )
 
 // An exchange needs no collective step. A rank sends each peer a descriptor, which
@@ -129,7 +128,7 @@ func (m *mailbox) awaited() int {
 func (m *mailbox) wait(ctx context.Context, check func() (bool, error)) error {
 	bounded, cancel := m.context.group.deadline(ctx, 0)
 	defer cancel()
-	err := task.Spin(bounded, check)
+	err := m.context.group.spin(bounded, check)
 	if ctx.Err() == nil && bounded.Err() != nil && errors.Is(err, context.Cause(bounded)) {
 		return &RankError{Rank: m.awaited(), Err: err}
 	}

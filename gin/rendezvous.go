@@ -1,6 +1,7 @@
 package gin
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
@@ -11,6 +12,8 @@ import (
 	"net/netip"
 	"strconv"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"keel/internal/errs"
 	"keel/internal/ledger"
@@ -126,6 +129,7 @@ func meet(ctx context.Context, l *ledger.Ledger, rendezvous string, me ticket) (
 
 // attend dials rank 0 until it is there, and waits for the roster.
 func attend(ctx context.Context, l *ledger.Ledger, at netip.AddrPort, me ticket) ([]ncclnet.Handle, error) {
+	var absent error // from the last attempt that ctx did not cut short
 	for pause := time.Millisecond; ; pause = min(2*pause, longestRetry) {
 		dialling, cancel := context.WithTimeout(ctx, dialTimeout)
 		c, err := sock.Dial(dialling, l, at, 0, sock.KeepAlive(time.Minute))
@@ -135,8 +139,11 @@ func attend(ctx context.Context, l *ledger.Ledger, at netip.AddrPort, me ticket)
 		if sock.Local(err) {
 			return nil, err
 		}
+		if ctx.Err() == nil {
+			absent = err
+		}
 		if cause := task.Sleep(ctx, pause); cause != nil {
-			return nil, &RankError{Rank: 0, Err: fmt.Errorf("%w, and it is not there (%w)", cause, err)}
+			return nil, &RankError{Rank: 0, Err: fmt.Errorf("%w, and it is not there (%w)", cause, cmp.Or(absent, error(unix.ETIMEDOUT)))}
 		}
 	}
 }

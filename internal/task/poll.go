@@ -4,6 +4,8 @@ import (
 	"context"
 	"runtime"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // The runtime rounds a short sleep up to a millisecond when it has nothing else to
@@ -26,6 +28,12 @@ func Spin(ctx context.Context, check func() (done bool, err error)) error {
 	return poll(ctx, transferSpin, transferPause, check)
 }
 
+// Doze is Spin for a runtime with one processor, when goroutines that wait for sockets
+// must run. Only a sleep lets the runtime look at those, and their traffic ends it.
+func Doze(ctx context.Context, check func() (done bool, err error)) error {
+	return poll(ctx, 0, transferPause, check)
+}
+
 func poll(ctx context.Context, spin, maxPause time.Duration, check func() (bool, error)) error {
 	var start time.Time
 	for {
@@ -40,7 +48,9 @@ func poll(ctx context.Context, spin, maxPause time.Duration, check func() (bool,
 		} else if waited := time.Since(start); waited > spin {
 			time.Sleep(min(waited/8, maxPause))
 		} else {
+			// What is awaited may be a goroutine's work, or that of a thread on this CPU.
 			runtime.Gosched()
+			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		}
 	}
 }
