@@ -89,7 +89,8 @@ func (j *job) judge(f fault) error {
 		text := r.err.Error()
 		first, later, _ := strings.Cut(text, "; then: ")
 		names := strings.Contains(first, f.mark) || strings.Contains(first, laterErrno.Error()) && !strings.Contains(later, f.mark)
-		named = named || names
+		// A victim that has finished has no call to fail either, and its last notice is lost.
+		named = named || names || f.victim != anyone && j.ranks[f.victim].err == nil && strings.Contains(first, "has died")
 		switch class := errs.ClassOf(r.err); {
 		case strings.Contains(text, "\n"):
 			return fmt.Errorf("the error of rank %d has several lines", r.id)

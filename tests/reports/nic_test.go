@@ -92,7 +92,7 @@ func TestSurprisingHCAFilterIsPointedOut(t *testing.T) {
 		"^=mlx5_1":            {"mlx5_10 mlx5_11", ""},
 		"^mlx5_10":            {"mlx5_1 mlx5_11", ""},
 		"mlx5_10,mxl5_11":     {"mlx5_10", `"mxl5_11" matches nothing`},
-		"=mlx5_1:2,mlx5_10:1": {"mlx5_10", `"mlx5_1" matches nothing`},
+		"=mlx5_1:2,mlx5_10:1": {"mlx5_10", `"mlx5_1:2" matches nothing`},
 	} {
 		t.Run(filter, func(t *testing.T) {
 			s := simulate(t, simnic.Config{Devices: []simnic.Device{{Name: "mlx5_1"}, {Name: "mlx5_10"}, {Name: "mlx5_11"}}}, "NCCL_IB_HCA="+filter)

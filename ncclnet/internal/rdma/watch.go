@@ -191,7 +191,6 @@ func (l *link) checkSilence() (time.Duration, error) {
 	if quiet == 0 {
 		return 0, nil
 	}
-	var err error
 	l.Locked(func() {
 		if l.path == nil || l.fenced || l.halted {
 			return
@@ -205,14 +204,18 @@ func (l *link) checkSilence() (time.Duration, error) {
 		if time.Since(l.heard) >= period {
 			l.probed = time.Now()
 			l.counters.probes.Store(1)
-			err = l.poke(&l.lanes[0], &l.counters.probes)
+			if err := l.poke(&l.lanes[0], &l.counters.probes); err != nil {
+				l.probed = time.Time{}
+				l.counters.probes.Store(0)
+				l.badPost("posting a probe", l.path[0], l.lanes[0].owner, err)
+			}
 		}
 	})
 	// A probe that has just left gets its chance.
 	if min(quiet, time.Since(l.heard)) >= 5*period && (l.probed.IsZero() || time.Since(l.probed) >= period/2) {
-		err = l.Channel.Silence()
+		return 0, l.Channel.Silence()
 	}
-	return period / 2, err
+	return period / 2, nil
 }
 
 // giveUp ends a connection whose path is broken when recovery is off.
