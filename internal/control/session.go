@@ -182,7 +182,7 @@ func (s *session) dispatch(f frame) (then func(), err error) {
 	ch := s.channels[f.channel]
 	switch {
 	case f.kind == frameGoodbye:
-		ending := &Ending{Orderly: true, Err: errs.Remote.Errorf("%s %w and shut down", s.peer, ErrLeft)}
+		ending := &Ending{Orderly: true, Err: errs.Remote.Errorf("%s %w and shut down; see its log for why it stopped early", s.peer, ErrLeft)}
 		return func() { s.end(ending) }, nil
 	case f.kind == frameOpen:
 		if s.id.owner || ch != nil || len(f.body) < len(Token{}) {

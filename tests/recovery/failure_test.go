@@ -76,7 +76,12 @@ func TestRefusedFlushNamesItsOwnQueuePair(t *testing.T) {
 	st := newSite(t, layout{members: [2]int{2, 2}, memory: peerMemory}).connect()
 	st.prove()
 	st.nic.FailCall(simnic.CallFault{Nth: 2, Only: "ibv_post_send"})
-	_, err := must(st.rx.Flush(st.to.buffer(0, 1, 0)))(st).Test(nil)
+	flush := must(st.rx.Flush(st.to.buffer(0, 1, 0)))(st)
+	var err error
+	st.await("the flush", func() (done bool) {
+		done, err = flush.Test(nil)
+		return done || err != nil
+	})
 	st.says(err, nil, "ibv_post_send on b1 .*looped to itself")
 }
 
