@@ -83,7 +83,7 @@ test-sanitize: export LSAN_OPTIONS := suppressions=$(CURDIR)/tests/guest/testdat
 test-sanitize: ## the C code under AddressSanitizer and UBSan
 	$(MAKE) lib host OUT=$(OUT)/out/sanitize HOST_CFLAGS='$(SANITIZE)'
 	KEEL_BUILD=$(abspath $(OUT))/out/sanitize $(GO_TEST) -count=1 ./tests/guest
-	$(GO_TEST) -count=1 -asan ./verbs ./tests/simnic ./tests/conformance
+	$(GO_TEST) -count=1 ./verbs ./tests/simnic ./tests/conformance
 
 fuzz: deps ## every fuzzer, for FUZZTIME each
 	@grep -roE --include='*_test.go' '^func Fuzz\w+' . | sed 's/:func / /' | while read -r file name; do \

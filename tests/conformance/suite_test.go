@@ -3,6 +3,7 @@ package conformance
 import (
 	"errors"
 	"flag"
+	"hash/crc32"
 	"os"
 	"regexp"
 	"slices"
@@ -11,6 +12,8 @@ import (
 
 	"keel/tests/harness"
 )
+
+var full = flag.Bool("full", false, "on a slow rig, run every table, and not the newest and one that the test's name picks")
 
 func TestMain(m *testing.M) {
 	// Property tests are quick and repeatable, unless the command line says otherwise.
@@ -67,6 +70,9 @@ func (o on) run(t *testing.T, tablesOf func(harness.Rig) []harness.Table, test f
 		})
 		if o.newest && len(tables) > 0 {
 			tables = tables[len(tables)-1:]
+		}
+		if older := len(tables) - 1; rig.Slow && !*full && older > 1 {
+			tables = []harness.Table{tables[crc32.ChecksumIEEE([]byte(t.Name()))%uint32(older)], tables[older]}
 		}
 		if o.apart {
 			rig = rig.Apart()
