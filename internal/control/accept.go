@@ -41,11 +41,12 @@ func (g *greetings) trim(keep int) bool {
 	return len(surplus) > 0
 }
 
+// add trims last, so that the limit holds however many add at once.
 func (g *greetings) add(c *sock.Conn) {
-	g.trim(maxGreetings - 1)
 	g.mu.Lock()
-	defer g.mu.Unlock()
 	g.waiting = append(g.waiting, c)
+	g.mu.Unlock()
+	g.trim(maxGreetings)
 }
 
 // remove reports whether c was still there.
