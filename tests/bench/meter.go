@@ -44,7 +44,7 @@ func (m *meter) measure(rows []row, rounds int) {
 func (m *meter) sample(r run) {
 	f, err := r.execute(m.build)
 	// NCCL 2.32.3's socket transport loses its place when a header arrives without the small
-	// payload behind it, in about one stream of 30. A failure of Keel is never repeated.
+	// payload behind it, in up to one stream of 10. A failure of Keel is never repeated.
 	for tries := 1; err != nil && r.program == builtIn && tries < 3; tries++ {
 		log.Printf("Repeating a run of the built-in: %v", err)
 		f, err = r.execute(m.build)
