@@ -20,7 +20,7 @@ func (n *Node) Patrol(ctx context.Context, check func()) {
 
 // Stranded returns an error if a stream to an address has gone unanswered for too long.
 func (n *Node) Stranded(address string, unanswered time.Duration) error {
-	if unanswered < n.settings.PeerTimeout*5/6 {
+	if unanswered < n.settings.SilenceLimit() {
 		return nil
 	}
 	return errs.Remote.Errorf("%s is silent and NCCL_KEEL_PEER_TIMEOUT (%s) has run out; check that its host is up and its network", address, n.settings.PeerTimeout)

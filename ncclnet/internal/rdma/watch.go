@@ -212,7 +212,7 @@ func (l *link) checkSilence() (time.Duration, error) {
 		}
 	})
 	// A probe that has just left gets its chance.
-	if min(quiet, time.Since(l.heard)) >= 5*period && (l.probed.IsZero() || time.Since(l.probed) >= period/2) {
+	if min(quiet, time.Since(l.heard)) >= l.Settings.SilenceLimit() && (l.probed.IsZero() || time.Since(l.probed) >= period/2) {
 		return 0, l.Channel.Silence()
 	}
 	return period / 2, nil

@@ -158,7 +158,7 @@ func (e *end) next(ctx context.Context) ([]byte, *control.Ending, error) {
 	// The control channel has been dialled on the streams' address too.
 	var patience time.Duration
 	if quiet := e.Channel.Quiet(); quiet > 0 {
-		if patience = e.Settings.PeerTimeout*5/6 - quiet; patience <= 0 {
+		if patience = e.Settings.SilenceLimit() - quiet; patience <= 0 {
 			return nil, nil, e.Channel.Silence()
 		}
 	}
