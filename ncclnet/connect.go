@@ -7,10 +7,10 @@ import (
 	"sync"
 	"time"
 
-	"keel/internal/control"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/wire"
 	"keel/ncclnet/internal/comm"
@@ -22,7 +22,7 @@ import (
 const maxBacklog = 64
 
 // Handle leads to a listener. It holds a secret: whoever has it may connect.
-type Handle [control.HandleSize]byte
+type Handle [peer.HandleSize]byte
 
 // opening is the first message of a connection.
 type opening struct {
@@ -64,7 +64,7 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 	if err != nil {
 		return nil, err
 	}
-	h, err := control.ParseHandle(to)
+	h, err := peer.ParseHandle(to)
 	if err != nil {
 		return nil, err
 	}
@@ -101,7 +101,7 @@ type Listener struct {
 	net    *Net
 	index  int
 	device *core.Device
-	handle control.Handle
+	handle peer.Handle
 
 	mu       sync.Mutex
 	backlog  []*Receiver
@@ -117,7 +117,7 @@ func (n *Net) Listen(device int) (*Listener, error) {
 		return nil, err
 	}
 	l := &Listener{net: n, index: device, device: d}
-	if l.handle, err = n.in.Node.Serve(control.Service{Opened: l.opened, Deaf: l.fail}, d.Interface); err != nil {
+	if l.handle, err = n.in.Node.Serve(peer.Service{Opened: l.opened, Deaf: l.fail}, d.Interface); err != nil {
 		return nil, err
 	}
 	l.handle.Transport = n.in.Transport
@@ -138,7 +138,7 @@ func (l *Listener) fail(err error) {
 }
 
 // opened runs on the control channel's reader, so it only starts the work.
-func (l *Listener) opened(ch *control.Channel, first []byte) {
+func (l *Listener) opened(ch *peer.Channel, first []byte) {
 	var o opening
 	err := wire.Decode(first, &o)
 	if err == nil {
@@ -150,7 +150,7 @@ func (l *Listener) opened(ch *control.Channel, first []byte) {
 		err = fmt.Errorf("its listener holds %d connections already", maxBacklog)
 	}
 	if err != nil {
-		ch.Close(control.Failure(err))
+		ch.Close(peer.Failure(err))
 		return
 	}
 	in := l.net.in
@@ -237,7 +237,7 @@ func (l *Listener) Close() error {
 		return nil
 	}
 	l.net.in.Node.Withdraw(l.handle.Token)
-	return l.Refuse(control.ErrNotListening)
+	return l.Refuse(peer.ErrNotListening)
 }
 
 // Device returns the index of the listener's device.

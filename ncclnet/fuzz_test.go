@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"keel/internal/cmem"
-	"keel/internal/control"
 	"keel/internal/errs"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/task"
 	"keel/internal/wire"
@@ -49,7 +49,7 @@ func FuzzStreams(f *testing.F) {
 		defer cancel()
 		ch, err := n.in.Node.Open(l.handle, &opening{transport: settings.TCP})
 		must(t, err)
-		var streams control.Handle
+		var streams peer.Handle
 		must(t, task.Poll(ctx, func() (bool, error) {
 			b, _ := ch.Next()
 			return b != nil && wire.Decode(b, &streams) == nil, nil
@@ -59,7 +59,7 @@ func FuzzStreams(f *testing.F) {
 			must(t, err)
 			must(t, errs.Join(c.WriteAll(data[:min(len(data), most)]), c.Close()))
 		}
-		ch.Close(control.Notice{})
+		ch.Close(peer.Notice{})
 		var r *Receiver
 		must(t, task.Poll(ctx, func() (_ bool, err error) {
 			r, err = l.Accept()

@@ -17,11 +17,11 @@ import (
 	"slices"
 	"sync"
 
-	"keel/internal/control"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/ledger"
 	"keel/internal/logging"
+	"keel/internal/peer"
 	"keel/internal/settings"
 )
 
@@ -38,10 +38,10 @@ var (
 )
 
 // ErrPeerClosed is the [ErrRemote] of a peer that closed its end without an error.
-var ErrPeerClosed = control.ErrLeft
+var ErrPeerClosed = peer.ErrLeft
 
 // PeerError is a failure that the peer reported, in its own words.
-type PeerError = control.PeerError
+type PeerError = peer.PeerError
 
 // Options configure a [Net]. The zero Options are valid.
 type Options struct {

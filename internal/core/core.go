@@ -8,11 +8,11 @@ import (
 	"strings"
 	"sync"
 
-	"keel/internal/control"
 	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/ledger"
 	"keel/internal/logging"
+	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/sock"
 	"keel/internal/stat"
@@ -29,7 +29,7 @@ type Instance struct {
 	Transport settings.Transport
 	// Fabric is nil on TCP.
 	Fabric  *fabric.Fabric
-	Node    *control.Node
+	Node    *peer.Node
 	Monitor *stat.Monitor
 
 	undo undo.Stack
@@ -71,7 +71,7 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 		in.devices = interfaceDevices(interfaces, s.Sysfs)
 	}
 	in.physical = len(in.devices)
-	in.Node = control.NewNode(s, l, log, interfaces)
+	in.Node = peer.NewNode(s, l, log, interfaces)
 	in.undo.Push(in.Node.Close)
 	in.Monitor = stat.Start(s, in.Transport, l, log)
 	in.undo.Push(in.Monitor.Close)

@@ -32,7 +32,7 @@ leak() { mutant "$1" "$2" "$3" tests/faults "TestFaultSweep/$4" 'point [0-9]+: l
 
 # Only a failure reaches these releases.
 leak internal/sock/listener.go 'errs.Join(err, c.Close())' 'errs.Join(err)' tcp/net
-leak internal/control/dial.go '_ = conn.Close()' '' tcp/net
+leak internal/peer/dial.go '_ = conn.Close()' '' tcp/net
 leak ncclnet/connect.go 'errs.Join(err, r.comm.Close())' 'err' verbs/net/system/rank1
 leak ncclnet/internal/comm/region.go 'errs.Join(err, c.release(r))' 'err' verbs/net/verbs
 leak ncclnet/internal/rdma/sender.go 'errs.Join(err, p.undo.Run())' 'errs.Join(err)' verbs/net/verbs
@@ -46,7 +46,7 @@ leak internal/sock/fd.go 'unix.Close(f.fd)' 'nil' tcp/net
 # No ledger counts this one.
 mutant ncclnet/connect.go $'l.net.in.Node.Withdraw(l.handle.Token)\n\treturn' 'return' tests/faults TestCycles/tcp 'leak:'
 mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-g.Submitted) >= 0' 'h.seq >= g.Submitted' tests/faults TestCountersWrap/tcp 'no result|nccl.*Error'
-mutant internal/control/accept.go 'g.trim(maxGreetings)' '' tests/reports TestAThousandStrangers 'the strangers kept'
+mutant internal/peer/accept.go 'g.trim(maxGreetings)' '' tests/reports TestAThousandStrangers 'the strangers kept'
 
 # The ownership rules, in their order.
 mutant gin/collective.go $'c.swap(round, nil); err != nil {\n\t\t\tgoto out' 'c.swap(round, nil); err != nil { g.collective.Unlock(); return err' \

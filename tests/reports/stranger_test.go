@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"keel/internal/control"
+	"keel/internal/peer"
 	"keel/tests/harness"
 )
 
@@ -17,7 +17,7 @@ import (
 type door struct {
 	simulation
 	listener *harness.Listener
-	handle   control.Handle
+	handle   peer.Handle
 	// sender lives in a child, so that it has to dial afresh.
 	sender *harness.Plugin
 }
@@ -26,7 +26,7 @@ func newDoor(t *testing.T) door {
 	s := simulation{harness.New(t, harness.TCP)}
 	l, err := s.open().Listen(0)
 	s.Must(err)
-	h, err := control.ParseHandle([control.HandleSize]byte(l.Handle[:]))
+	h, err := peer.ParseHandle([peer.HandleSize]byte(l.Handle[:]))
 	s.Must(err)
 	return door{s, l, h, s.Spawn(harness.Options{}).Open(harness.NewestNet)}
 }
@@ -98,9 +98,9 @@ func TestStrangerIsIgnored(t *testing.T) {
 
 // NVIDIA/nccl#1808. The port may have belonged to an earlier job, or to an earlier listener.
 func TestStaleTokenFailsOnlyItsHolder(t *testing.T) {
-	for name, age := range map[string]func(*control.Handle){
-		"Process":  func(h *control.Handle) { h.Node = control.NewToken() },
-		"Listener": func(h *control.Handle) { h.Token = control.NewToken() },
+	for name, age := range map[string]func(*peer.Handle){
+		"Process":  func(h *peer.Handle) { h.Node = peer.NewToken() },
+		"Listener": func(h *peer.Handle) { h.Token = peer.NewToken() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := newDoor(t)

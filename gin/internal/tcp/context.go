@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"keel/gin/internal/engine"
-	"keel/internal/control"
 	"keel/internal/errs"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
 	"keel/internal/wire"
@@ -21,7 +21,7 @@ const lastWords = 100 * time.Millisecond
 type Context struct {
 	*engine.Spec
 	domain *Domain
-	handle control.Handle
+	handle peer.Handle
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  task.Group
@@ -40,7 +40,7 @@ type Context struct {
 func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), shunned: make([]bool, s.Ranks), targets: map[*sock.Conn]struct{}{}}
 	c.tasks = task.Group{Ledger: s.Ledger, Panicked: c.panicked}
-	if c.handle, err = s.Node.Serve(control.Service{Stream: c.arrive, Deaf: c.deafen}, s.Device.Interface); err != nil {
+	if c.handle, err = s.Node.Serve(peer.Service{Stream: c.arrive, Deaf: c.deafen}, s.Device.Interface); err != nil {
 		return nil, err
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
@@ -110,7 +110,7 @@ func (c *Context) Shun(peer int) {
 	c.shunned[peer] = true
 }
 
-func (c *Context) arrive(s control.Stream) {
+func (c *Context) arrive(s peer.Stream) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	// An origin whose answer was lost dials again.

@@ -12,11 +12,11 @@ import (
 
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
-	"keel/internal/control"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/gate"
 	"keel/internal/ledger"
+	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
 	"keel/internal/wire"
@@ -55,10 +55,10 @@ func newBench(f *testing.F) *bench {
 }
 
 // serve returns the handle of a peer that writes data on a stream, and says no more.
-func (b *bench) serve(t *testing.T, data []byte) control.Handle {
+func (b *bench) serve(t *testing.T, data []byte) peer.Handle {
 	tasks := task.Group{Panicked: func(err error) { t.Error(err) }}
 	var mu sync.Mutex // the race detector cannot see that the socket orders Go before Wait
-	h, err := b.Node.Serve(control.Service{Stream: func(s control.Stream) {
+	h, err := b.Node.Serve(peer.Service{Stream: func(s peer.Stream) {
 		mu.Lock()
 		defer mu.Unlock()
 		tasks.Go(func() {

@@ -8,9 +8,9 @@ import (
 
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
-	"keel/internal/control"
 	"keel/internal/errs"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/sock"
 )
 
@@ -26,7 +26,7 @@ type entry struct {
 // The gate's lock guards it.
 type link struct {
 	peer   int
-	handle control.Handle
+	handle peer.Handle
 	*stream
 	// queue is the operations without a reply, of which the first written are in the stream.
 	queue                   []entry

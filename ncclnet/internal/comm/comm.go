@@ -10,10 +10,10 @@ import (
 
 	"go.uber.org/atomic"
 
-	"keel/internal/control"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/stat"
 	"keel/internal/task"
 )
@@ -46,7 +46,7 @@ type Comm struct {
 	// Kind is Send or Receive.
 	Kind    gate.Kind
 	Gate    *gate.Net
-	Channel *control.Channel
+	Channel *peer.Channel
 	// Tasks are waited for before the transport is closed.
 	Tasks task.Group
 	Route atomic.Pointer[Route]
@@ -67,10 +67,10 @@ type Comm struct {
 }
 
 // New takes over the channel, also if it fails. Start comes next.
-func New(in *core.Instance, d *core.Device, kind gate.Kind, ch *control.Channel) (*Comm, error) {
+func New(in *core.Instance, d *core.Device, kind gate.Kind, ch *peer.Channel) (*Comm, error) {
 	g, err := gate.NewNet(in.Ledger, in.Log, kind, in.Fabric == nil)
 	if err != nil {
-		ch.Close(control.Failure(err))
+		ch.Close(peer.Failure(err))
 		return nil, err
 	}
 	c := &Comm{Instance: in, Device: d, Kind: kind, Gate: g, Channel: ch, anchor: g.Anchor(), Regions: map[*gate.Region]*Region{}}
@@ -119,7 +119,7 @@ func (c *Comm) wind(ctx context.Context) {
 }
 
 func (c *Comm) farewell(err error) {
-	notice := control.Failure(err)
+	notice := peer.Failure(err)
 	notice.Done = c.Gate.Done.Load()
 	c.Channel.Close(notice)
 }

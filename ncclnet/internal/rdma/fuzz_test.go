@@ -6,11 +6,11 @@ import (
 	"testing"
 	"time"
 
-	"keel/internal/control"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/gate"
 	"keel/internal/ledger"
+	"keel/internal/peer"
 	"keel/internal/wire"
 	"keel/ncclnet/internal/comm"
 	"keel/tests/simnic"
@@ -57,7 +57,7 @@ func (d *damage) apply(b []byte) [][]byte {
 	return [][]byte{b}
 }
 
-func (d *damage) relay(from, to *control.Channel) {
+func (d *damage) relay(from, to *peer.Channel) {
 	for b, _ := from.Next(); b != nil; b, _ = from.Next() {
 		for _, b := range d.apply(b) {
 			to.Send(raw(b))
@@ -100,9 +100,9 @@ func FuzzConversation(f *testing.F) {
 }
 
 // pipe returns the two ends of a channel from an instance to itself.
-func pipe(t *testing.T, in *core.Instance) (near, far *control.Channel) {
-	opened := make(chan *control.Channel, 1)
-	h, err := in.Node.Serve(control.Service{Opened: func(ch *control.Channel, _ []byte) { opened <- ch }}, 0)
+func pipe(t *testing.T, in *core.Instance) (near, far *peer.Channel) {
+	opened := make(chan *peer.Channel, 1)
+	h, err := in.Node.Serve(peer.Service{Opened: func(ch *peer.Channel, _ []byte) { opened <- ch }}, 0)
 	if err == nil {
 		near, err = in.Node.Open(h)
 	}
@@ -119,9 +119,9 @@ func converse(t *testing.T, in *core.Instance, nic *simnic.NIC, d *damage, limit
 		return false
 	}
 	var ends [2]*comm.Comm
-	var taps [2]*control.Channel
+	var taps [2]*peer.Channel
 	for i, kind := range []gate.Kind{gate.Send, gate.Receive} {
-		var ch *control.Channel
+		var ch *peer.Channel
 		ch, taps[i] = pipe(t, in)
 		c, err := comm.New(in, device, kind, ch)
 		if err != nil {

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"time"
 
-	"keel/internal/control"
 	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/verbs"
 )
 
@@ -173,7 +173,7 @@ func (l *link) peek() (*message, error) {
 }
 
 // conclude finishes what the peer had satisfied before the channel ended.
-func (l *link) conclude(e *control.Ending) error {
+func (l *link) conclude(e *peer.Ending) error {
 	l.Locked(func() {
 		// The receiver's last acknowledgement may have gone down with its queue pairs.
 		if l.Gate.Poll(); e.Notice != nil && l.Kind == gate.Send {

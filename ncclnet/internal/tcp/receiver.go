@@ -8,9 +8,9 @@ import (
 	"sync"
 
 	"keel/internal/cmem"
-	"keel/internal/control"
 	"keel/internal/errs"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
 	"keel/ncclnet/internal/comm"
@@ -21,7 +21,7 @@ type Receiver struct {
 	end
 
 	mu       sync.Mutex
-	arrivals []control.Stream
+	arrivals []peer.Stream
 	deaf     error
 	closed   bool
 
@@ -42,7 +42,7 @@ func NewReceiver(c *comm.Comm) *Receiver { return &Receiver{end: newEnd(c)} }
 
 // Run implements [comm.Transport].
 func (r *Receiver) Run(life context.Context) error {
-	streams, err := r.Node.Serve(control.Service{Stream: r.arrive, Deaf: r.deafen}, r.Device.Interface)
+	streams, err := r.Node.Serve(peer.Service{Stream: r.arrive, Deaf: r.deafen}, r.Device.Interface)
 	if err != nil {
 		return err
 	}
@@ -72,7 +72,7 @@ func (r *Receiver) Run(life context.Context) error {
 	}
 }
 
-func (r *Receiver) arrive(s control.Stream) {
+func (r *Receiver) arrive(s peer.Stream) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.closed || len(r.arrivals) > maxStreams {
@@ -90,7 +90,7 @@ func (r *Receiver) deafen(err error) {
 	r.Channel.Wake.Raise()
 }
 
-func (r *Receiver) turnAway(t control.Token) {
+func (r *Receiver) turnAway(t peer.Token) {
 	r.Node.Withdraw(t)
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -7,8 +7,8 @@ import (
 	"go.uber.org/atomic"
 
 	"keel/internal/cmem"
-	"keel/internal/control"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
 	"keel/internal/wire"
@@ -18,7 +18,7 @@ import (
 // Sender is the end that dials.
 type Sender struct {
 	end
-	streams control.Handle
+	streams peer.Handle
 	pool    pool
 	// large is the least size that may be spread over several streams.
 	large uint32
@@ -79,7 +79,7 @@ func (s *Sender) patrol() {
 
 // settle ends the connection. It first finishes what the receiver has got, which the
 // goroutine of an extra stream may be yet to record. It needs the gate's lock.
-func (s *Sender) settle(e *control.Ending) {
+func (s *Sender) settle(e *peer.Ending) {
 	if e.Notice != nil {
 		s.Gate.Settle(e.Notice.Done)
 	}

@@ -13,8 +13,8 @@ import (
 	"time"
 	"unsafe"
 
-	"keel/internal/control"
 	"keel/internal/errs"
+	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
 	"keel/ncclnet/internal/comm"
@@ -151,7 +151,7 @@ func (e *end) awaitReason(err error) {
 
 // next returns the peer's next message or the ending. If there is neither it sleeps
 // until something happens, and returns neither.
-func (e *end) next(ctx context.Context) ([]byte, *control.Ending, error) {
+func (e *end) next(ctx context.Context) ([]byte, *peer.Ending, error) {
 	if b, ending := e.Channel.Next(); b != nil || ending != nil {
 		return b, ending, nil
 	}

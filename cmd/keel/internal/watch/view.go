@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"keel/internal/control"
+	"keel/internal/peer"
 	"keel/internal/stat"
 )
 
@@ -84,7 +84,7 @@ func (v *view) findPeers() {
 	here, _ := os.Hostname() // for a process that did not answer
 	byName := map[string]*process{}
 	for _, p := range v.Processes {
-		name := control.Peer{Host: cmp.Or(p.Host, here), PID: uint32(p.ownPID)}.String()
+		name := peer.Peer{Host: cmp.Or(p.Host, here), PID: uint32(p.ownPID)}.String()
 		if _, taken := byName[name]; taken {
 			p = nil // two containers share the name
 		}

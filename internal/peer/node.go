@@ -1,10 +1,10 @@
-// Package control is the channel on which peers set up, close and repair their
+// Package peer is the channel on which peers set up, close and repair their
 // connections, and by which they learn of each other's death.
 //
 // A [Node] listens once on each of its addresses. It dials one session to each
 // peer, which carries a [Channel] for every connection, and outlives the TCP
 // connections under it.
-package control
+package peer
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package control
+package peer
 
 import (
 	"crypto/rand"
