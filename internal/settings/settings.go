@@ -53,6 +53,7 @@ type Settings struct {
 	SetupTimeout    time.Duration
 	RecoveryTimeout time.Duration
 	FailbackDelay   time.Duration
+	ErrorDelay      time.Duration
 	Stat            bool
 	StuckAfter      time.Duration
 	Sysfs           string
@@ -156,12 +157,28 @@ func Parse(env Env) (*Settings, []Problem) {
 		}
 		v.set(v.Default)
 	}
+	s.outlastRetries(env)
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if !known[name] && env[name] != "" && ours(name) {
 			problems = append(problems, Problem{name, false, fmt.Sprintf("%s=%s is not a setting that Keel supports, and has no effect on it", name, env[name])})
 		}
 	}
 	return s, append(problems, s.conflicts()...)
+}
+
+// outlastRetries lengthens the deadlines that the user has left alone, so that Keel
+// never gives up on a path on which the NIC, and so NCCL, would still be trying.
+func (s *Settings) outlastRetries(env Env) {
+	if s.Transport == TCP || s.IB.Disable {
+		return
+	}
+	retries := cmp.Or(s.IB.RetryTime(), longestWait)
+	if strings.TrimSpace(env["NCCL_KEEL_PEER_TIMEOUT"]) == "" {
+		s.PeerTimeout = max(s.PeerTimeout, retries)
+	}
+	if strings.TrimSpace(env["NCCL_KEEL_RECOVERY_TIMEOUT"]) == "" {
+		s.RecoveryTimeout = max(s.RecoveryTimeout, retries)
+	}
 }
 
 func ours(name string) bool {

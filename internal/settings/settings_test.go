@@ -102,3 +102,23 @@ func TestProcessEnv(t *testing.T) {
 		t.Errorf("got %v", env)
 	}
 }
+
+func TestDeadlinesOutlastTheNICsRetries(t *testing.T) {
+	const retries = 4096 * time.Nanosecond << 22 * 8
+	for _, c := range []struct {
+		env            settings.Env
+		peer, recovery time.Duration
+	}{
+		{settings.Env{"NCCL_IB_TIMEOUT": "18"}, time.Minute, time.Minute},
+		{settings.Env{"NCCL_IB_TIMEOUT": "22"}, retries, retries},
+		{settings.Env{"NCCL_IB_TIMEOUT": "22", "NCCL_KEEL_PEER_TIMEOUT": "60"}, time.Minute, retries},
+		{settings.Env{"NCCL_IB_TIMEOUT": "22", "NCCL_KEEL_RECOVERY_TIMEOUT": "0"}, retries, 0},
+		{settings.Env{"NCCL_IB_TIMEOUT": "22", "NCCL_IB_DISABLE": "1"}, time.Minute, time.Minute},
+		{settings.Env{"NCCL_IB_TIMEOUT": "0"}, 24 * time.Hour, 24 * time.Hour},
+	} {
+		s, _ := settings.Parse(c.env)
+		if s.PeerTimeout != c.peer || s.RecoveryTimeout != c.recovery {
+			t.Errorf("%v gives the timeouts %v and %v", c.env, s.PeerTimeout, s.RecoveryTimeout)
+		}
+	}
+}

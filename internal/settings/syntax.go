@@ -45,9 +45,12 @@ func flag(to *bool) syntax {
 	}}
 }
 
+// longestWait is the most that a deadline can be set to.
+const longestWait = 24 * time.Hour
+
 func seconds(to *time.Duration, low float64) syntax {
-	const day = 24 * 60 * 60
-	return syntax{fmt.Sprintf("%g to %d seconds", low, day), func(value string) bool {
+	day := longestWait.Seconds()
+	return syntax{fmt.Sprintf("%g to %g seconds", low, day), func(value string) bool {
 		s, err := strconv.ParseFloat(value, 64)
 		*to = time.Duration(s * float64(time.Second))
 		return err == nil && s >= low && s <= day

@@ -21,10 +21,11 @@ func (s *Settings) table() []Variable {
 	const most = math.MaxInt32
 	return []Variable{
 		{"NCCL_KEEL_TRANSPORT", "auto", "`auto` takes verbs where a port is usable, else TCP. `verbs` refuses to start without RDMA.", choice(&s.Transport, "auto", "verbs", "tcp")},
-		{"NCCL_KEEL_PEER_TIMEOUT", "60", "How long a peer may be silent on every path before its connections fail.", seconds(&s.PeerTimeout, 3)},
+		{"NCCL_KEEL_PEER_TIMEOUT", "60", "How long a peer may be silent on every path before its connections fail. Unless it is set, it is never shorter than the NIC's own retries: 137 s at `NCCL_IB_TIMEOUT=22`.", seconds(&s.PeerTimeout, 3)},
 		{"NCCL_KEEL_SETUP_TIMEOUT", "600", "How long to wait for a peer or rank to take its part in connecting or in a collective call. 0 waits for ever.", seconds(&s.SetupTimeout, 0)},
-		{"NCCL_KEEL_RECOVERY_TIMEOUT", "60", "How long a verbs connection may be without a working path before it fails. 0 turns recovery off.", seconds(&s.RecoveryTimeout, 0)},
+		{"NCCL_KEEL_RECOVERY_TIMEOUT", "60", "How long a verbs connection may be without a working path before it fails. 0 turns recovery off. Unless it is set, it is never shorter than the NIC's own retries.", seconds(&s.RecoveryTimeout, 0)},
 		{"NCCL_KEEL_FAILBACK_DELAY", "10", "How long a port must have been up before traffic returns to it. Doubles with each flap, up to 64 times.", seconds(&s.FailbackDelay, 0.01)},
+		{"NCCL_KEEL_ERROR_DELAY", "0", "How long to withhold from NCCL the error for a peer that has died, aborted or left, so that `ncclCommShrink` can run. The loss is logged at once.", seconds(&s.ErrorDelay, 0)},
 		{"NCCL_KEEL_STAT", "1", "Answers `keel stat` on a local socket that only the same user and root may read.", flag(&s.Stat)},
 		{"NCCL_KEEL_STUCK_AFTER", "120", "A connection whose oldest request has been pending this long logs one warning. 0 turns that off.", seconds(&s.StuckAfter, 0)},
 
@@ -60,7 +61,7 @@ func (s *Settings) table() []Variable {
 		{"NCCL_SOCKET_IFNAME", "", "The interfaces for TCP and for the control channel. Names match by prefix; a leading `=` matches exactly and `^` excludes.", filter(&so.Interfaces, "[^][=]name,...")},
 		{"NCCL_SOCKET_FAMILY", "", "Restricts those to one address family.", choice(&so.Family, "", "AF_INET", "AF_INET6")},
 		{"NCCL_COMM_ID", "", "Without `NCCL_SOCKET_IFNAME` or an `ib` interface, the interface on this address's subnet is chosen.", text(&so.CommID, "host:port")},
-		{"NCCL_SOCKET_RETRY_CNT", "34", "How often to repeat a dial that found no route or no answer. A refused dial is not repeated, unlike in NCCL: a handle is only issued by a process that listens.", integer(&so.Retries, 0, most)},
+		{"NCCL_SOCKET_RETRY_CNT", "34", "How often to repeat a first dial that was refused or found no route.", integer(&so.Retries, 0, most)},
 		{"NCCL_SOCKET_RETRY_SLEEP_MSEC", "100", "The pause before the first such repeat; each later one is longer by as much.", integer(&so.RetryPauseMillis, 0, most)},
 		{"NCCL_SOCKET_RCVBUF", "-1", "The receive buffer of data sockets in bytes. -1 leaves it to the kernel.", integer(&so.ReceiveBuffer, Unset, most)},
 		{"NCCL_SOCKET_SNDBUF", "-1", "The send buffer, likewise.", integer(&so.SendBuffer, Unset, most)},
