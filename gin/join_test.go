@@ -14,6 +14,7 @@ import (
 	"keel/gin"
 	"keel/internal/ledger"
 	"keel/ncclnet"
+	"keel/tests/tree"
 )
 
 // joinAll joins with each configuration at once, and closes the groups that form.
@@ -123,8 +124,8 @@ func TestConfigFromEnv(t *testing.T) {
 
 // The example is copied out, so that it can use only what any other module can.
 func TestTheExampleRunsFromAnotherModule(t *testing.T) {
-	root, err := filepath.Abs("..")
-	must(t, err)
+	tree.Watch()
+	root := tree.Root()
 	dir := t.TempDir()
 	must(t, os.CopyFS(dir, os.DirFS("../examples/alltoall")))
 	sums, err := os.ReadFile("../go.sum")

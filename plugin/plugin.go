@@ -15,6 +15,7 @@ import (
 
 	_ "keel/include" // so that a change to a header rebuilds this package
 	"keel/internal/errs"
+	_ "keel/internal/gate" // likewise
 	"keel/internal/ledger"
 	"keel/internal/task"
 )

@@ -4,9 +4,12 @@ import (
 	"os/exec"
 	"regexp"
 	"testing"
+
+	"keel/tests/tree"
 )
 
 func TestCrashShowsCFrames(t *testing.T) {
+	tree.Watch()
 	for tag, frames := range map[string]string{
 		"":            `(?m)^inner\n\t\S+main.go:5 .*\nouter\n\t\S+main.go:6 `,
 		"nobacktrace": `(?m)^\t\S+/crash:\d+ pc=`,

@@ -6,18 +6,18 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io/fs"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
+
+	"keel/tests/tree"
 )
 
 const (
@@ -28,18 +28,12 @@ const (
 )
 
 // Root returns the top of the repository.
-func Root() string {
-	_, self, _, _ := runtime.Caller(0)
-	return filepath.Join(filepath.Dir(self), "../..")
-}
+func Root() string { return tree.Root() }
 
 func built(target, file string) func(*testing.T) string {
 	const out = "build/out/command"
 	once := sync.OnceValues(func() ([]byte, error) {
-		// Go's test cache cannot see what make reads, but does see what a test lists.
-		for _, dir := range []string{"cmd", "include", "internal", "verbs", "ncclnet", "gin", "plugin"} {
-			_ = filepath.WalkDir(filepath.Join(Root(), dir), func(string, fs.DirEntry, error) error { return nil })
-		}
+		tree.Watch()
 		cmd := exec.Command("make", "-C", Root(), target, "OUT="+out, "VERSION="+Release)
 		cmd.Env = append(os.Environ(), "MAKEFLAGS=")
 		return cmd.CombinedOutput()

@@ -1,10 +1,8 @@
 package guest
 
 import (
-	"io/fs"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +10,7 @@ import (
 	"time"
 
 	"keel/tests/host"
+	"keel/tests/tree"
 )
 
 const (
@@ -32,12 +31,9 @@ func TestMain(m *testing.M) {
 }
 
 var buildOnce = sync.OnceValues(func() (host.Build, error) {
+	tree.Watch()
 	if dir := os.Getenv("KEEL_BUILD"); dir != "" {
 		return host.Build(dir), nil
-	}
-	// Go's test cache cannot see what make reads, but does see what a test lists.
-	for _, dir := range []string{"include", "internal", "verbs", "ncclnet", "gin", "plugin", "tests/host"} {
-		_ = filepath.WalkDir(filepath.Join(root, dir), func(string, fs.DirEntry, error) error { return nil })
 	}
 	_, err := host.Run(5*limit, []string{"MAKEFLAGS="}, "make", "-C", root, "lib", "host", "OUT="+scratch)
 	return host.Build(scratch), err

@@ -8,6 +8,7 @@ import (
 
 	"keel/tests/harness"
 	"keel/tests/simnic"
+	"keel/tests/tree"
 )
 
 // deepseek-ai/DeepEP#646. Each table takes the fields that it knows.
@@ -41,6 +42,7 @@ func TestDeepEPsSettings(t *testing.T) {
 func TestDecliningOneSidedTrafficSaysWhy(t *testing.T) {
 	// Keel only asks whether a library of this name is loaded.
 	driver := filepath.Join(t.TempDir(), "libcuda.so.1")
+	tree.Watch()
 	cc := exec.Command("gcc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", "-o", driver, "-")
 	cc.Stdin = strings.NewReader("int unused;")
 	if output, err := cc.CombinedOutput(); err != nil {
