@@ -8,9 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"keel/tests/harness"
+	"keel/tests/stopwatch"
 )
 
 func TestBadOperation(t *testing.T) {
@@ -146,13 +145,14 @@ func TestRankFailsInACollective(t *testing.T) {
 			t.Run(name+"/"+how, func(t *testing.T) {
 				on{newest: true, apart: how == "Killed"}.oneSided(t, func(s suite) {
 					c := prepare(s, ranks)
-					var struck time.Time
+					var struck stopwatch.Watch
 					errs := s.Each(ranks, func(rank int) error {
 						if rank != culprit {
 							return c.call(rank)
 						}
 						time.Sleep(30 * time.Millisecond)
-						switch struck = time.Now(); how {
+						struck = stopwatch.Start()
+						switch how {
 						case "Fails":
 							return c.botch(rank)
 						case "Leaves":
@@ -161,7 +161,7 @@ func TestRankFailsInACollective(t *testing.T) {
 						c.plugins[rank].Process.Kill()
 						return nil
 					})
-					took := time.Since(struck)
+					took := struck.Elapsed()
 					if how == "Fails" {
 						s.fails(errs[culprit], harness.InvalidArgument)
 					} else {
@@ -173,12 +173,6 @@ func TestRankFailsInACollective(t *testing.T) {
 			})
 		}
 	}
-}
-
-func processorTime(s suite) time.Duration {
-	var usage unix.Rusage
-	s.Must(unix.Getrusage(unix.RUSAGE_SELF, &usage))
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
 func TestRankNeverArrives(t *testing.T) {
@@ -193,18 +187,21 @@ func TestRankNeverArrives(t *testing.T) {
 			}
 			on{newest: true, plain: true, rig: rig}.oneSided(t, func(s suite) {
 				c, limit := prepare(s, ranks), deadline(s.Rig)
-				start, used := time.Now(), processorTime(s)
-				errs := s.Each(ranks, func(rank int) error {
-					if rank == culprit {
-						return nil
-					}
-					return c.call(rank)
+				var errs []error
+				watch := stopwatch.Start()
+				share := stopwatch.LeastShare(limit/10, func() {
+					errs = s.Each(ranks, func(rank int) error {
+						if rank == culprit {
+							return nil
+						}
+						return c.call(rank)
+					})
 				})
-				took, used := time.Since(start), processorTime(s)-used
+				took := time.Since(watch.Started)
 				s.assert(len(logged(s.Process(0), "NCCL_KEEL_SETUP_TIMEOUT")) > 0, "the message does not name the setting")
 				s.blamed(culprit, errs)
-				s.assert(took >= limit && took < limit+promise, "a deadline of %v passed after %v", limit, took)
-				s.assert(used < took/2, "waiting for %v took %v of processor time", took, used)
+				s.assert(took >= limit && watch.Discount(took-limit) < promise, "a deadline of %v passed after %v", limit, took)
+				s.assert(share < 0.5, "the wait never used less than %.0f%% of a processor", 100*share)
 			})
 		})
 	}

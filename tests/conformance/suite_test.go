@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"keel/tests/harness"
+	"keel/tests/stopwatch"
 )
 
 var full = flag.Bool("full", false, "on a slow rig, run every table, and not the newest and one that the test's name picks")
@@ -160,9 +161,7 @@ const promise = time.Second
 
 func (s suite) promptly(what string, f func()) {
 	s.T.Helper()
-	start := time.Now()
-	f()
-	s.assert(time.Since(start) < promise, "%s took %v", what, time.Since(start))
+	stopwatch.Within(s.T, promise, what, f)
 }
 
 // briefly repeats f for long enough that background work gets its turn.

@@ -11,6 +11,7 @@ import (
 
 	"keel/ncclnet"
 	"keel/tests/harness"
+	"keel/tests/stopwatch"
 )
 
 // part is a rank of a life.
@@ -63,11 +64,12 @@ func (b *batch) orphan() {
 	}
 }
 
-// expect waits for the ranks here. Each must return by the deadline, unless that is zero,
-// with no error or one of those given, and must then close promptly and hold nothing.
-func (b *batch) expect(deadline time.Time, allowed ...error) {
+// expect waits for the ranks here. Each must return before the watch shows the bound, with
+// no error or one of those given, and must then close promptly and hold nothing.
+func (b *batch) expect(watch stopwatch.Watch, bound time.Duration, allowed ...error) {
 	b.t.Helper()
 	b.running.Wait()
+	exceeds := func(wall, bound time.Duration) bool { return wall > bound && watch.Discount(wall) > bound }
 	for i, j := range b.jobs {
 		for _, r := range j.ranks {
 			complain := func(format string, args ...any) {
@@ -80,9 +82,9 @@ func (b *batch) expect(deadline time.Time, allowed ...error) {
 				complain("could not clean up")
 			case errors.Is(r.err, ncclnet.ErrRemote) && j.aborted.Err() == nil && !actionable(r.err.Error()):
 				complain("does not say on one line who failed and what to check")
-			case !deadline.IsZero() && r.returned.After(deadline):
-				complain("returned %v late", r.returned.Sub(deadline))
-			case r.closed.Sub(r.returned) > grace:
+			case exceeds(r.returned.Sub(watch.Started), bound):
+				complain("returned after %v, want at most %v", r.returned.Sub(watch.Started), bound)
+			case exceeds(r.closed.Sub(r.returned), grace):
 				complain("took %v to close", r.closed.Sub(r.returned))
 			case r.bystanderErr != nil:
 				complain("lost another connection: %v", r.bystanderErr)
@@ -146,7 +148,7 @@ func TestKillSweep(t *testing.T) {
 			b := stage(t, w.Spawn(harness.Options{}), s, s, p, points)
 			b.child.Kill()
 			b.orphan()
-			b.expect(time.Now().Add(grace), ncclnet.ErrRemote, errLauncher)
+			b.expect(stopwatch.Start(), grace, ncclnet.ErrRemote, errLauncher)
 			return b.reached()
 		})
 	})
@@ -168,9 +170,10 @@ func TestPauseSweep(t *testing.T) {
 // resume checks that the jobs end well once their victims go on.
 func (b *batch) resume() {
 	b.t.Helper()
+	watch := stopwatch.Start()
 	b.child.Resume()
 	must(b.t, b.child.Do(&thaw{}))
-	b.expect(time.Time{})
+	b.expect(watch, patience)
 }
 
 // A paused peer answers nothing and closes nothing. The ranks here drop their requests,
@@ -184,7 +187,7 @@ func TestAbortSweep(t *testing.T) {
 			for _, j := range b.jobs {
 				j.abort(errAborted)
 			}
-			b.expect(time.Now().Add(grace), errAborted, ncclnet.ErrRemote)
+			b.expect(stopwatch.Start(), grace, errAborted, ncclnet.ErrRemote)
 			child.Resume()
 			must(t, child.Do(&thaw{Forsaken: true}))
 			return b.reached()

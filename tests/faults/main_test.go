@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"keel/tests/harness"
+	"keel/tests/stopwatch"
 )
 
 var full = flag.Bool("full", false, "wait out the default NCCL_KEEL_PEER_TIMEOUT, and not a short one")
@@ -48,8 +49,5 @@ func must(t testing.TB, err error) {
 
 func promptly(t testing.TB, what string, f func()) {
 	t.Helper()
-	start := time.Now()
-	if f(); time.Since(start) > promise {
-		t.Errorf("%s took %v", what, time.Since(start))
-	}
+	stopwatch.Within(t, promise, what, f)
 }

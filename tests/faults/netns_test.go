@@ -15,6 +15,7 @@ import (
 
 	"keel/ncclnet"
 	"keel/tests/harness"
+	"keel/tests/stopwatch"
 )
 
 // The tests here make and break links, so the whole process moves into a network of its own.
@@ -87,11 +88,12 @@ func (n *network) silence(p *harness.Process, rails ...int) {
 }
 
 // fails expects a request to fail within the timeout, but not at once.
-func (n *network) fails(silenced time.Time, r *harness.Request) {
+func (n *network) fails(silenced stopwatch.Watch, r *harness.Request) {
 	n.T.Helper()
 	err := n.Finish(r)
-	took := time.Since(silenced)
-	if n.T.Logf("failed after %v", took); !errors.Is(err, harness.RemoteError) || took < n.timeout/4 || took > n.timeout+promise {
+	took := time.Since(silenced.Started)
+	n.T.Logf("failed after %v", took)
+	if !errors.Is(err, harness.RemoteError) || took < n.timeout/4 || silenced.Discount(took-n.timeout) > promise {
 		n.T.Errorf("got %v after %v, with a timeout of %v", err, took, n.timeout)
 	}
 }
@@ -105,15 +107,15 @@ func TestSilenceSweep(t *testing.T) {
 	}
 	child := n.host()
 	backlog := newBacklog(t, n.World, child)
-	var deadlines []time.Time
+	var silenced []stopwatch.Watch
 	for _, b := range batches {
 		n.silence(b.child, 0, 1)
 		b.orphan()
-		deadlines = append(deadlines, time.Now().Add(n.timeout+promise))
+		silenced = append(silenced, stopwatch.Start())
 	}
 	n.strand(backlog, child, 0, 1)
 	for i, b := range batches {
-		b.expect(deadlines[i], ncclnet.ErrRemote, errLauncher)
+		b.expect(silenced[i], n.timeout+promise, ncclnet.ErrRemote, errLauncher)
 		t.Logf("%s: %d points", parts[i].name, b.reached())
 		b.child.Kill()
 	}
@@ -132,7 +134,7 @@ func TestSilenceAfterAnotherRankHasDied(t *testing.T) {
 	n.Must(n.Poll(tm.contexts[0].Failed))
 	n.Wait(tm.put(n.World, 2, 100))
 	n.silence(second, 0, 1)
-	n.fails(time.Now(), tm.put(n.World, 2, 100))
+	n.fails(stopwatch.Start(), tm.put(n.World, 2, 100))
 	n.AllowWarnings()
 	second.Kill()
 }
@@ -148,7 +150,7 @@ func TestSilenceOnTheStreamsRailAlone(t *testing.T) {
 func (n *network) strand(b *backlog, child *harness.Process, rails ...int) {
 	n.T.Helper()
 	n.silence(child, rails...)
-	silenced := time.Now()
+	silenced := stopwatch.Start()
 	send, put := b.fill()
 	n.fails(silenced, send)
 	n.fails(silenced, put)

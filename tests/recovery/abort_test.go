@@ -8,18 +8,16 @@ import (
 
 	"keel/ncclnet"
 	"keel/tests/simnic"
+	"keel/tests/stopwatch"
 	"keel/verbs"
 )
 
-// soon bounds what is to happen at once. It is far below the recovery timeout, and
-// leaves room for a loaded machine.
+// soon bounds what is to happen at once. It is far below the recovery timeout.
 const soon = 5 * time.Second
 
 func (s *site) promptly(what string, f func()) {
 	s.Helper()
-	start := time.Now()
-	f()
-	s.assert(time.Since(start) < soon, "%s took %v", what, time.Since(start))
+	stopwatch.Within(s, soon, what, f)
 }
 
 // abandon has one end deregister and close, or only close, in mid-stream. The other

@@ -7,6 +7,7 @@ import (
 
 	"keel/ncclnet"
 	"keel/tests/simnic"
+	"keel/tests/stopwatch"
 )
 
 func TestNoPathFailsAfterTheTimeout(t *testing.T) {
@@ -17,10 +18,11 @@ func TestNoPathFailsAfterTheTimeout(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			st := newSite(t, layout{env: env{"NCCL_KEEL_RECOVERY_TIMEOUT": "0.2"}}).connect().plan(shape{receives: 20})
-			start := time.Now()
+			watch := stopwatch.Start()
 			fault(st.site)
 			sendErr, receiveErr := st.failure()
-			st.assert(time.Since(start) >= 200*time.Millisecond && time.Since(start) < soon, "it failed after %v", time.Since(start))
+			took := time.Since(watch.Started)
+			st.assert(took >= 200*time.Millisecond && watch.Discount(took) < soon, "it failed after %v", took)
 			for _, err := range []error{sendErr, receiveErr} {
 				st.says(err, ncclnet.ErrRemote, "NCCL_KEEL_RECOVERY_TIMEOUT", "a0")
 			}

@@ -11,6 +11,7 @@ import (
 
 	"keel/internal/peer"
 	"keel/tests/harness"
+	"keel/tests/stopwatch"
 )
 
 // door is a listener, and what is needed to knock at it.
@@ -49,7 +50,7 @@ func (d door) admit() {
 	dial, err := d.sender.Dial(0, d.listener.Handle)
 	d.Must(err)
 	var send, receive *harness.Comm
-	start := time.Now()
+	watch := stopwatch.Start()
 	d.Must(d.Poll(func() (_ bool, err error) {
 		if send == nil {
 			send, err = dial.Connect()
@@ -59,7 +60,7 @@ func (d door) admit() {
 		}
 		return send != nil && receive != nil, err
 	}))
-	d.assert(time.Since(start) < 2*time.Second, "connecting took %v", time.Since(start))
+	d.assert(watch.Elapsed() < 2*time.Second, "connecting took %v", watch.Elapsed())
 	from, to := send.Memory(100, harness.Host), receive.Memory(100, harness.Host)
 	d.Must(from.Fill(1))
 	in, err := receive.Expect(to.Span)
@@ -143,7 +144,7 @@ func TestAThousandStrangers(t *testing.T) {
 	d.admit()
 	knocking.Wait()
 	d.admit()
-	start := time.Now()
+	watch := stopwatch.Start()
 	d.Must(d.Poll(func() (bool, error) { return d.Process(0).Held()["socket"] <= mostSockets, nil }))
-	d.assert(time.Since(start) < 2*time.Second, "the strangers kept their sockets for %v", time.Since(start))
+	d.assert(watch.Elapsed() < 2*time.Second, "the strangers kept their sockets for %v", watch.Elapsed())
 }
