@@ -1,26 +1,31 @@
 package tcp
 
 import (
-	"context"
+	"errors"
+	"slices"
 	"sync"
 
 	"keel/internal/cmem"
-	"keel/internal/gate"
-	"keel/internal/sock"
 )
 
 const (
 	// chunkUnit keeps each of LL128's lines, whose flag vouches for it, on one stream.
 	chunkUnit    = 128
 	largestChunk = 1 << 20
-	// A stream that takes little ahead leaves the work to the others when it is slow.
-	streamBacklog = 128 << 10
 )
 
 // job is a message, or a chunk of one.
 type job struct {
 	header
 	addr cmem.Addr // of the message
+}
+
+// member is an extra stream, from its joining the pool until its receipt. The pool's
+// lock guards it.
+type member struct {
+	taken uint64 // chunks
+	left  bool   // it takes no more
+	ended chan struct{}
 }
 
 // pool is the large messages that wait for the extra streams. Each stream takes
@@ -31,13 +36,19 @@ type pool struct {
 	mu      sync.Mutex
 	changed sync.Cond
 	jobs    []job
-	// Streams beyond those wanted leave once no job waits.
+	members map[streamID]*member
+	// stillborn is the streams that have ended without joining, since the last dial began.
+	stillborn []streamID
+	// streams counts the members that have not left. Those beyond the wanted ones leave,
+	// the last of them once no job waits.
 	streams, wanted int
 	stopped         bool
 }
 
 func (p *pool) init(minStripe int) {
-	p.least, p.changed.L = uint32(min(minStripe, 1<<29)+chunkUnit-1)&^(chunkUnit-1), &p.mu
+	p.least = uint32(min(minStripe, 1<<29)+chunkUnit-1) &^ (chunkUnit - 1)
+	p.changed.L = &p.mu
+	p.members = map[streamID]*member{}
 }
 
 // offer reports whether the pool has taken a message.
@@ -53,36 +64,81 @@ func (p *pool) offer(j job) bool {
 	return true
 }
 
-// take waits for a chunk, and returns false if the stream is to leave.
-func (p *pool) take() (job, bool) {
+// take waits for a chunk, and returns false once the stream has left.
+func (p *pool) take(m *member) (job, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for len(p.jobs) == 0 && p.streams <= p.wanted && !p.stopped {
+	for len(p.jobs) == 0 && p.streams <= p.wanted && !p.stopped && !m.left {
 		p.changed.Wait()
 	}
-	if p.stopped || p.streams > p.wanted && (len(p.jobs) == 0 || p.streams > 1 && p.wanted > 0) {
-		p.streams--
+	if m.left || p.stopped || p.streams > p.wanted && (len(p.jobs) == 0 || p.streams > 1 && p.wanted > 0) {
+		p.leave(m)
 		return job{}, false
 	}
-	chunk := p.jobs[0]
+	first := &p.jobs[0]
+	chunk := *first
 	chunk.size = min(chunk.size, chunk.total-chunk.offset)
-	if p.jobs[0].offset += chunk.size; p.jobs[0].offset == chunk.total {
-		p.jobs = p.jobs[:copy(p.jobs, p.jobs[1:])]
+	first.offset += chunk.size
+	if first.offset == first.total {
+		p.jobs = slices.Delete(p.jobs, 0, 1)
 	}
+	m.taken++
 	return chunk, true
 }
 
-// want sets the number of streams to at most n, adding one if more is set. It returns
-// how many there then are.
-func (p *pool) want(n int, more bool) int {
+// leave needs p.mu.
+func (p *pool) leave(m *member) {
+	if !m.left {
+		m.left = true
+		p.streams--
+		p.wanted = min(p.wanted, p.streams)
+	}
+}
+
+// want keeps at most n streams, and returns how many that is.
+func (p *pool) want(n int) int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if more {
-		p.streams++
-	}
 	p.wanted = min(n, p.streams)
 	p.changed.Broadcast()
 	return p.wanted
+}
+
+// expect precedes each dial, whose stream may end before it has joined.
+func (p *pool) expect() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.stillborn = nil
+}
+
+// join adds a stream that is wanted.
+func (p *pool) join(id streamID) (*member, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.members[id] != nil || slices.Contains(p.stillborn, id) {
+		return nil, errors.New("the stream ended as it was opened")
+	}
+	m := &member{ended: make(chan struct{})}
+	p.members[id] = m
+	p.streams++
+	p.wanted++
+	return m, nil
+}
+
+// end removes a stream, and reports whether every message can still arrive.
+func (p *pool) end(r receipt) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	m := p.members[r.stream]
+	if m == nil {
+		p.stillborn = append(p.stillborn, r.stream)
+		return true
+	}
+	delete(p.members, r.stream)
+	p.leave(m)
+	close(m.ended)
+	p.changed.Broadcast()
+	return m.taken == r.chunks && (p.streams > 0 || len(p.jobs) == 0)
 }
 
 func (p *pool) stop() {
@@ -90,51 +146,4 @@ func (p *pool) stop() {
 	defer p.mu.Unlock()
 	p.stopped = true
 	p.changed.Broadcast()
-}
-
-// resize opens or closes extra streams until there are n.
-func (s *Sender) resize(ctx context.Context, n int) error {
-	for have := s.pool.want(n, false); have < n; {
-		c, err := s.Node.DialStream(ctx, s.streams, extraLabel)
-		if err != nil {
-			return err
-		}
-		if err := c.Set([]sock.Option{sock.Backlog(streamBacklog)}); err != nil {
-			_ = c.Close()
-			return err
-		}
-		if !s.enrol(c) {
-			return context.Canceled
-		}
-		have = s.pool.want(n, true)
-		s.Tasks.Go(func() { s.dismiss(c, s.feed(c)) })
-	}
-	return nil
-}
-
-// feed sends chunks on an extra stream.
-func (s *Sender) feed(c *sock.Conn) error {
-	// The kernel reads this by its address, so it must not lie on a stack, which moves.
-	// Passing its spans to a func value puts it on the heap.
-	w := &struct {
-		job
-		spans [2]sock.Span
-	}{}
-	send := c.Sender(&s.sent)
-	for {
-		var ok bool
-		if w.job, ok = s.pool.take(); !ok {
-			return nil
-		}
-		w.spans = [2]sock.Span{sock.SpanOf(cmem.BytesOf(&w.header)), {Addr: w.addr + cmem.Addr(w.offset), Size: uint64(w.size)}}
-		if err := send(w.spans[:]); err != nil {
-			return err
-		}
-		s.Gate.Lock()
-		left := &s.left[w.seq%gate.MaxGroups]
-		if *left -= w.size; *left == 0 {
-			s.Gate.Group(w.seq).Lanes = 0
-		}
-		s.Gate.Unlock()
-	}
 }

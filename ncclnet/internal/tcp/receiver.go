@@ -2,8 +2,6 @@ package tcp
 
 import (
 	"context"
-	"errors"
-	"io"
 	"slices"
 	"sync"
 
@@ -19,6 +17,7 @@ import (
 // Receiver is the end that accepts.
 type Receiver struct {
 	end
+	lastExtra streamID // only Run touches it
 
 	mu       sync.Mutex
 	arrivals []peer.Stream
@@ -119,7 +118,9 @@ func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error
 		case s.Welcome() != nil:
 			r.dismiss(s.Conn, nil)
 		default:
-			r.Tasks.Go(func() { r.dismiss(s.Conn, r.drain(ctx, s.Conn)) })
+			r.lastExtra++
+			id := r.lastExtra
+			r.Tasks.Go(func() { r.dismiss(s.Conn, r.drain(ctx, s.Conn, id)) })
 		}
 	}
 	// They stay listed until now, so that turnAway closes them after a panic.
@@ -177,54 +178,5 @@ func (r *Receiver) landed(h header) {
 	s := &r.slots[h.seq%gate.MaxGroups]
 	if s.arrived += h.size; s.arrived == h.total {
 		r.Gate.Group(h.seq).Lanes = 0
-	}
-}
-
-// drain receives the chunks of an extra stream. One that ends is simply gone: a
-// receive that it leaves unfinished fails with the main stream's end.
-func (r *Receiver) drain(ctx context.Context, c *sock.Conn) error {
-	// The kernel writes this by its address, so it must not lie on a stack, which moves.
-	w := &struct {
-		header
-		spans [1]sock.Span
-	}{}
-	wake, receive := task.NewSignal(), c.Receiver()
-	for {
-		w.spans[0] = sock.SpanOf(cmem.BytesOf(&w.header))
-		err := receive(w.spans[:])
-		if err == nil {
-			w.spans[0], err = r.await(ctx, w.header, wake)
-		}
-		if err == nil {
-			err = receive(w.spans[:])
-		}
-		if errors.Is(err, io.EOF) || ctx.Err() != nil {
-			return nil
-		} else if err != nil {
-			return err
-		}
-		r.Gate.Lock()
-		r.landed(w.header)
-		r.Gate.Unlock()
-	}
-}
-
-func (r *Receiver) await(ctx context.Context, h header, wake task.Signal) (sock.Span, error) {
-	for {
-		r.Gate.Lock()
-		r.admit()
-		to, ok, err := r.claim(h)
-		if !ok && err == nil {
-			r.parked = append(r.parked, wake)
-		}
-		r.Gate.Unlock()
-		if ok || err != nil {
-			return to, err
-		}
-		select {
-		case <-wake:
-		case <-ctx.Done():
-			return to, ctx.Err()
-		}
 	}
 }

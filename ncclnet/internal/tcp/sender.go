@@ -56,7 +56,9 @@ func (s *Sender) Run(ctx context.Context) error {
 			s.Locked(func() { s.settle(ending) })
 			return ending.Err
 		case b != nil:
-			return comm.Garbled(comm.ErrUnexpected)
+			if err := s.audit(b); err != nil {
+				return comm.Garbled(err)
+			}
 		}
 	}
 }
@@ -69,7 +71,9 @@ func (s *Sender) patrol() {
 		}
 		unanswered := s.main.Unanswered()
 		for c := range s.extras {
-			unanswered = max(unanswered, c.Unanswered())
+			if c.Delivering() { // an idle one is not needed
+				unanswered = max(unanswered, c.Unanswered())
+			}
 		}
 		if err := s.Node.Stranded(s.Route.Load().PeerNIC, unanswered); err != nil {
 			s.Fail(err)
@@ -105,15 +109,7 @@ func (s *Sender) connect(life context.Context) error {
 	if err != nil {
 		return s.unopened("a TCP stream", err)
 	}
-	switch so := &s.Settings.Socket; {
-	case so.Threads < 0 && so.PerThread < 0:
-		s.Tasks.Go(func() { s.tune(life) })
-	case so.Threads != 0:
-		if err := s.resize(ctx, min(max(so.Threads, 1)*max(so.PerThread, 1), maxStreams)); err != nil {
-			_ = c.Close()
-			return s.unopened("the TCP streams that NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for", err)
-		}
-	}
+	s.openExtras(life, c.Remote)
 	return s.start(c)
 }
 
