@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 	"unsafe"
@@ -101,27 +102,11 @@ func Rails(n int) Config {
 // Devices that are still open go on working among themselves, but can no longer
 // be named, and their objects are not counted.
 func (n *NIC) Configure(c Config) error {
-	c.Devices = slices.Clone(c.Devices)
-	var devices []C.struct_simnic_device
-	var ports []C.struct_simnic_port
-	for i := range c.Devices {
-		d := &c.Devices[i]
-		d.setDefaults(i)
-		devices = append(devices, d.toC())
-		for _, p := range d.Ports {
-			port, err := p.toC()
-			if err != nil {
-				return fmt.Errorf("%s: %w", d.Name, err)
-			}
-			ports = append(ports, port)
-		}
-	}
-	if err := c.writeSysfs(); err != nil {
+	topology, devices, ports, err := c.layOut()
+	if err != nil {
 		return err
 	}
-	n.sysfs = cmp.Or(c.Sysfs, "/nonexistent")
-	topology := C.struct_simnic_topology{devices: C.int(len(devices)), peermem: C.bool(c.Peermem), max_registered: C.uint64_t(c.MaxRegistered)}
-	setText(topology.sysfs[:], n.sysfs)
+	n.sysfs = C.GoString(&topology.sysfs[0])
 	if errno := C.call_configure(n.lib, &topology, unsafe.SliceData(devices), unsafe.SliceData(ports)); errno != 0 {
 		return fmt.Errorf("configuring the simulated NIC: %w", unix.Errno(errno))
 	}
@@ -129,6 +114,41 @@ func (n *NIC) Configure(c Config) error {
 	n.SetRetryDelay(cmp.Or(c.RetryDelay, 50*time.Millisecond))
 	n.Reset()
 	return nil
+}
+
+// layOut makes up the sysfs tree, and returns the arguments of simnic_configure.
+func (c Config) layOut() (topology C.struct_simnic_topology, devices []C.struct_simnic_device, ports []C.struct_simnic_port, err error) {
+	c.Devices = slices.Clone(c.Devices)
+	for i := range c.Devices {
+		d := &c.Devices[i]
+		d.setDefaults(i)
+		devices = append(devices, d.toC())
+		for _, p := range d.Ports {
+			port, err := p.toC()
+			if err != nil {
+				return topology, nil, nil, fmt.Errorf("%s: %w", d.Name, err)
+			}
+			ports = append(ports, port)
+		}
+	}
+	topology = C.struct_simnic_topology{devices: C.int(len(devices)), peermem: C.bool(c.Peermem), max_registered: C.uint64_t(c.MaxRegistered)}
+	setText(topology.sysfs[:], cmp.Or(c.Sysfs, "/nonexistent"))
+	return topology, devices, ports, c.writeSysfs()
+}
+
+// Save makes up the sysfs tree, and writes the hardware to a file for a program in
+// another language. The file holds the three arguments of simnic_configure, back to back.
+func (c Config) Save(path string) error {
+	topology, devices, ports, err := c.layOut()
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, slices.Concat(bytesOf([]C.struct_simnic_topology{topology}), bytesOf(devices), bytesOf(ports)), 0o644)
+}
+
+func bytesOf[T any](structs []T) []byte {
+	var one T
+	return unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(structs))), len(structs)*int(unsafe.Sizeof(one)))
 }
 
 // SetMode with seed 0 selects fast mode, in which work is done inside the call

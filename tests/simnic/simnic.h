@@ -122,6 +122,9 @@ struct simnic_gpu {
   int fd;        // a duplicate of it is a dma-buf descriptor
 };
 int simnic_gpu_alloc(size_t size, struct simnic_gpu *out);
+// Takes the caller's own mapping of the start of a file for GPU memory, until simnic_gpu_free.
+// Any descriptor of that file is then a dma-buf, which begins at the descriptor's file position.
+int simnic_gpu_adopt(uint64_t addr, size_t size, int fd);
 int simnic_gpu_free(uint64_t addr);
 
 #endif

@@ -1,4 +1,5 @@
 // GPU memory: one file, mapped without access at the device pointer and again for the NIC.
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,30 +14,37 @@ struct gpu *gpu_at(uint64_t addr) {
   return gpu;
 }
 
-struct gpu *gpu_of_inode(uint64_t inode) {
-  struct gpu *gpu = allocations;
+struct gpu *gpu_of_inode(uint64_t inode, uint64_t addr) {
+  struct gpu *gpu = gpu_at(addr);
+  if (gpu && gpu->inode == inode) return gpu;
+  gpu = allocations;
   while (gpu && gpu->inode != inode) gpu = gpu->next;
   return gpu;
 }
 
 void release_gpu(struct gpu *gpu) {
   if (--gpu->references) return;
-  if ((void *)gpu->is.addr != MAP_FAILED) munmap((void *)gpu->is.addr, gpu->size);
+  if (!gpu->adopted && (void *)gpu->is.addr != MAP_FAILED) munmap((void *)gpu->is.addr, gpu->size);
   if (gpu->is.mirror != MAP_FAILED) munmap(gpu->is.mirror, gpu->size);
   close(gpu->is.fd);
   free(gpu);
 }
 
-int simnic_gpu_alloc(size_t size, struct simnic_gpu *out) {
-  size_t page = sysconf(_SC_PAGESIZE);
+// Takes over fd, and maps its file for the NIC. It maps the device pointer too, if addr is 0.
+static int add_gpu(uint64_t addr, size_t size, int fd, struct simnic_gpu *out) {
+  if (fd < 0) return errno;
   struct gpu *gpu = malloc(sizeof *gpu);
-  if (!gpu) return ENOMEM;
-  *gpu = (struct gpu){.size = size ? (size + page - 1) / page * page : page, .references = 1};
-  gpu->is = (struct simnic_gpu){(uint64_t)MAP_FAILED, MAP_FAILED, memfd_create("simnic-gpu", MFD_CLOEXEC)};
+  if (!gpu) {
+    close(fd);
+    return ENOMEM;
+  }
+  *gpu = (struct gpu){.size = size, .references = 1, .adopted = addr != 0};
+  gpu->is = (struct simnic_gpu){
+      .addr = addr ? addr : (uint64_t)mmap(NULL, size, PROT_NONE, MAP_SHARED, fd, 0),
+      .mirror = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0),
+      .fd = fd};
   struct stat file;
-  if (gpu->is.fd < 0 || ftruncate(gpu->is.fd, gpu->size) || fstat(gpu->is.fd, &file) ||
-      (gpu->is.mirror = mmap(NULL, gpu->size, PROT_READ | PROT_WRITE, MAP_SHARED, gpu->is.fd, 0)) == MAP_FAILED ||
-      (gpu->is.addr = (uint64_t)mmap(NULL, gpu->size, PROT_NONE, MAP_SHARED, gpu->is.fd, 0)) == (uint64_t)MAP_FAILED) {
+  if ((void *)gpu->is.addr == MAP_FAILED || gpu->is.mirror == MAP_FAILED || (!addr && ftruncate(fd, size)) || fstat(fd, &file)) {
     int error = errno;
     release_gpu(gpu);
     return error;
@@ -47,6 +55,16 @@ int simnic_gpu_alloc(size_t size, struct simnic_gpu *out) {
   gpu->next = allocations;
   allocations = gpu;
   return 0;
+}
+
+int simnic_gpu_alloc(size_t size, struct simnic_gpu *out) {
+  size_t page = sysconf(_SC_PAGESIZE);
+  return add_gpu(0, size ? (size + page - 1) / page * page : page, memfd_create("simnic-gpu", MFD_CLOEXEC), out);
+}
+
+int simnic_gpu_adopt(uint64_t addr, size_t size, int fd) {
+  struct simnic_gpu unused;
+  return add_gpu(addr, size, fcntl(fd, F_DUPFD_CLOEXEC, 0), &unused);
 }
 
 int simnic_gpu_free(uint64_t addr) {

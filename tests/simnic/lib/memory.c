@@ -116,11 +116,12 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t size
   if (fd == -1) return refuse(EBADF);
   struct stat file;
   bool open = fstat(fd, &file) == 0;
-  struct gpu *gpu = open ? gpu_of_inode(file.st_ino) : NULL;
+  struct gpu *gpu = open ? gpu_of_inode(file.st_ino, iova) : NULL;
   if (!gpu) {
     violation("dmabuf", "descriptor %d is %s", fd, open ? "not a dma-buf" : "closed");
     return refuse(open ? EINVAL : EBADF);
   }
+  offset += lseek(fd, 0, SEEK_CUR);
   if (!size || offset > gpu->size || size > gpu->size - offset || (offset ^ iova) % sysconf(_SC_PAGESIZE)) {
     violation("dmabuf", "%zu bytes at offset %lu and address %#lx do not fit a dma-buf of %zu", size, offset, iova, gpu->size);
     return refuse(EINVAL);

@@ -151,9 +151,11 @@ struct gpu {
   size_t size;
   uint64_t inode;
   int references;
+  bool adopted; // its owner maps and unmaps the device pointer
 };
 struct gpu *gpu_at(uint64_t addr);
-struct gpu *gpu_of_inode(uint64_t inode);
+// One file can be mapped twice. The mapping that holds addr is preferred.
+struct gpu *gpu_of_inode(uint64_t inode, uint64_t addr);
 void release_gpu(struct gpu *gpu);
 
 // What a key, an address and a length lead to.
