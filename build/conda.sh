@@ -1,21 +1,25 @@
 #!/bin/sh
-# conda.sh FILE PACKAGE...
-# Installs exactly these conda-forge packages, once, into a cache outside the
-# clone, and prints the path of FILE among them.
+# conda.sh [--with-dependencies] FILE PACKAGE...
+# Installs these conda-forge packages, and by default no others, once, into a cache
+# outside the clone, and prints the path of FILE among them.
 set -eu
+dependencies=--no-deps
+if [ "$1" = --with-dependencies ]; then
+  dependencies=
+  shift
+fi
 file=$1
 shift
-prefix=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}/$(echo "$*" | tr ' =' '+-')
+prefix=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}/$(echo "$*" | tr ' =*' '+-_')
 
 if [ ! -e "$prefix/complete" ]; then
   if ! command -v micromamba >/dev/null; then
-    echo "conda.sh: micromamba is needed to install $* from conda-forge, and is not on PATH." >&2
-    echo "Install it, or name a copy of your own: NCCL_LIB for libnccl.so.2, GOLANGCI_LINT for the linter." >&2
+    echo "conda.sh: install micromamba, which fetches $* from conda-forge. (NCCL_LIB and GOLANGCI_LINT name copies of your own.)" >&2
     exit 1
   fi
   echo "Installing $* into $prefix" >&2
   rm -rf "$prefix"
-  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge --no-deps "$@" >&2
+  micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge $dependencies "$@" >&2
   touch "$prefix/complete"
 fi
 echo "$prefix/$file"

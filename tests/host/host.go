@@ -47,11 +47,9 @@ type Result struct {
 	Figures map[string]float64
 }
 
-// Run executes argv on loopback, with env in the place of this process's NCCL
-// settings. It ends the program and its children when the limit has passed.
-func Run(limit time.Duration, env []string, argv ...string) (Result, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), limit)
-	defer cancel()
+// Command prepares argv to run on loopback, with env in the place of this process's
+// NCCL settings. The program and its children are ended with ctx.
+func Command(ctx context.Context, env []string, argv ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		return strings.HasPrefix(entry, "NCCL_") && !strings.HasPrefix(entry, "NCCL_LIB=")
@@ -60,6 +58,14 @@ func Run(limit time.Duration, env []string, argv ...string) (Result, error) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	cmd.WaitDelay = 5 * time.Second
+	return cmd
+}
+
+// Run executes a [Command], and ends it when the limit has passed.
+func Run(limit time.Duration, env []string, argv ...string) (Result, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	cmd := Command(ctx, env, argv...)
 	var stdout, stderr strings.Builder
 	cmd.Stdout, cmd.Stderr = &stdout, &stderr
 	err := cmd.Run()
@@ -69,8 +75,11 @@ func Run(limit time.Duration, env []string, argv ...string) (Result, error) {
 		}
 		err = fmt.Errorf("%s: %w\n%s%s", strings.Join(slices.Concat(env, argv), " "), err, &stdout, &stderr)
 	}
-	return Result{stdout.String(), stderr.String(), figures(stdout.String(), stderr.String())}, err
+	return ResultOf(stdout.String(), stderr.String()), err
 }
+
+// ResultOf reads the figures in a program's output.
+func ResultOf(stdout, stderr string) Result { return Result{stdout, stderr, figures(stdout, stderr)} }
 
 func figures(stdout, stderr string) map[string]float64 {
 	found := map[string]float64{}

@@ -7,7 +7,6 @@
 #include <fcntl.h>
 #include <link.h>
 #include <stdarg.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -63,9 +62,12 @@ static const Elf64_Sym *symbol_at(const struct builtin *lib, const Elf64_Shdr *t
   return (const Elf64_Sym *)(lib->file + table->sh_offset) + index;
 }
 
+static const char *symbol_name(const struct builtin *lib, const Elf64_Shdr *table, size_t index) {
+  return lib->file + lib->sections[table->sh_link].sh_offset + symbol_at(lib, table, index)->st_name;
+}
+
 static bool symbol_is(const struct builtin *lib, const Elf64_Shdr *table, size_t index, const char *name) {
-  const char *strings = lib->file + lib->sections[table->sh_link].sh_offset;
-  return strcmp(strings + symbol_at(lib, table, index)->st_name, name) == 0;
+  return strcmp(symbol_name(lib, table, index), name) == 0;
 }
 
 void *builtin_symbol(const struct builtin *lib, const char *name, char error[BUILTIN_ERROR_SIZE]) {
@@ -77,6 +79,17 @@ void *builtin_symbol(const struct builtin *lib, const char *name, char error[BUI
     }
   }
   return fail(error, "libnccl has no symbol %s: an unstripped NCCL 2.32 is needed", name);
+}
+
+void builtin_functions(const struct builtin *lib, void (*visit)(const char *name, void *function)) {
+  for (const Elf64_Shdr *s = lib->sections; s < lib->sections + lib->section_count; s++) {
+    if (s->sh_type != SHT_SYMTAB) continue;
+    for (size_t i = 0; i < s->sh_size / sizeof(Elf64_Sym); i++) {
+      const Elf64_Sym *symbol = symbol_at(lib, s, i);
+      if (symbol->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC)
+        visit(symbol_name(lib, s, i), lib->base + symbol->st_value);
+    }
+  }
 }
 
 // The word through which the library calls a function of another library.
@@ -104,6 +117,15 @@ static bool overwrite(char *at, const void *bytes, size_t size, int protection, 
   return true;
 }
 
+bool builtin_patch(void *function, const void *code, size_t size, char error[BUILTIN_ERROR_SIZE]) {
+  return overwrite(function, code, size, PROT_READ | PROT_EXEC, error);
+}
+
+bool builtin_replace_import(const struct builtin *lib, const char *name, void *replacement, char error[BUILTIN_ERROR_SIZE]) {
+  char *slot = import_slot(lib, name, error);
+  return slot && overwrite(slot, &replacement, sizeof replacement, PROT_READ, error);
+}
+
 void *builtin_net_ib(const struct builtin *lib, char error[BUILTIN_ERROR_SIZE]) {
   return builtin_symbol(lib, "ncclNetIb", error);
 }
@@ -128,7 +150,7 @@ static const uint32_t device_zero[] = {
 
 void *builtin_net_socket(const struct builtin *lib, char error[BUILTIN_ERROR_SIZE]) {
   char *function = builtin_symbol(lib, "cudaGetDevice", error);
-  if (!function || !overwrite(function, device_zero, sizeof device_zero, PROT_READ | PROT_EXEC, error)) return NULL;
+  if (!function || !builtin_patch(function, device_zero, sizeof device_zero, error)) return NULL;
   return builtin_symbol(lib, "ncclNetSocket", error);
 }
 
@@ -137,8 +159,6 @@ static int access_with_peermem(const char *path, int mode) {
 }
 
 void *builtin_rma_ib(const struct builtin *lib, char error[BUILTIN_ERROR_SIZE]) {
-  int (*replacement)(const char *, int) = access_with_peermem;
-  char *slot = import_slot(lib, "access", error);
-  if (!slot || !overwrite(slot, &replacement, sizeof replacement, PROT_READ, error)) return NULL;
+  if (!builtin_replace_import(lib, "access", access_with_peermem, error)) return NULL;
   return builtin_symbol(lib, "ncclRmaIbProxy", error);
 }
