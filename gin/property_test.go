@@ -5,25 +5,20 @@ import (
 	"cmp"
 	"encoding/binary"
 	"errors"
-	"flag"
 	"fmt"
 	"slices"
-	"strconv"
 	"testing"
 
 	"pgregory.net/rapid"
 
 	"keel/gin"
+	"keel/tests/seed"
 )
 
-// property checks a property on each rig, with a fixed seed unless -rapid.seed gives one.
+// property checks a property on each rig.
 func property(t *testing.T, holds func(*rapid.T, rig)) {
-	if flag.Lookup("rapid.seed").Value.String() == "0" {
-		must(t, flag.Set("rapid.seed", "1"))
-	}
 	onEachRig(t, func(t *testing.T, r rig) {
-		must(t, flag.Set("rapid.checks", strconv.Itoa(r.cases)))
-		rapid.Check(t, func(t *rapid.T) { holds(t, r) })
+		seed.Check(t, r.cases, func(t *rapid.T) { holds(t, r) })
 	})
 }
 

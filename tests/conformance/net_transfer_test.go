@@ -237,7 +237,7 @@ func TestMatchingProperty(t *testing.T) {
 		link := s.Link(s.table)
 		widest := s.maxRecvs(link.Recv.Plugin)
 		source, target := link.Send.Memory(groups*widest*room, harness.Host), link.Recv.Memory(groups*widest*room, harness.Host)
-		rapid.Check(s.T, func(rt *rapid.T) {
+		s.property(func(rt *rapid.T) {
 			ok := func(err error) {
 				if err != nil {
 					rt.Fatal(err)

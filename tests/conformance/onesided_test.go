@@ -334,7 +334,7 @@ func TestSignalOrderProperty(t *testing.T) {
 		const most, room = 24, 70000
 		tm := s.team(2, 2, most*room)
 		x := tm.contexts[0]
-		rapid.Check(s.T, func(rt *rapid.T) {
+		s.property(func(rt *rapid.T) {
 			ok := func(err error) {
 				if err != nil {
 					rt.Fatal(err)

@@ -4,27 +4,21 @@ import (
 	"errors"
 	"flag"
 	"hash/crc32"
-	"os"
 	"regexp"
 	"slices"
 	"testing"
 	"time"
 
+	"pgregory.net/rapid"
+
 	"keel/tests/harness"
+	"keel/tests/seed"
 	"keel/tests/stopwatch"
 )
 
 var full = flag.Bool("full", false, "on a slow rig, run every table, and not the newest and one that the test's name picks")
 
-func TestMain(m *testing.M) {
-	// Property tests are quick and repeatable, unless the command line says otherwise.
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "20", "rapid.nofailfile": "true", "rapid.shrinktime": "5s"} {
-		if flag.Set(name, value) != nil {
-			os.Exit(2)
-		}
-	}
-	harness.Main(m)
-}
+func TestMain(m *testing.M) { harness.Main(m) }
 
 // on says where a test runs. The zero value is all of Keel's tables on all rigs.
 type on struct {
@@ -113,6 +107,9 @@ func (s suite) scaled(n int) int {
 	}
 	return n
 }
+
+// property checks a property on random cases.
+func (s suite) property(holds func(*rapid.T)) { seed.Check(s.T.(*testing.T), 20, holds) }
 
 func (s suite) assert(ok bool, format string, args ...any) {
 	if !ok {
