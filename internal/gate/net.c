@@ -1,19 +1,27 @@
 // The two-sided gate.
 #include "head.h"
+#include "salt.h"
 
 static inline struct keel_group *group_at(struct keel_net *c, uint32_t seq) { return &c->groups[seq % KEEL_WINDOW]; }
 
 static inline struct keel_message *next_of(struct keel_message *m) { return (struct keel_message *)m->r.next; }
 
-// Whether the credit at a position has arrived whole. Credit.Offer is the other half.
+static inline uint64_t fold(uint64_t a, uint64_t b) {
+  unsigned __int128 product = (unsigned __int128)a * b;
+  return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
+// Whether the credit at a position has arrived whole. Credit.Offer makes the stamp, and explains it.
 static inline bool arrived(const struct keel_net *c, uint32_t position) {
   typedef uint64_t __attribute__((may_alias)) word;
   const struct keel_credit *credit = &c->credits[position % KEEL_CREDITS];
   if (LOAD(credit->position) != position) return false;
   const word *words = (const word *)credit;
-  uint64_t stamp = LOAD(words[7]), sum = (position | 1ull << 32) * 0x9e3779b97f4a7c15;
-#pragma GCC unroll 7
-  for (int i = 0; i < 7; i++) sum = (sum << 9 | sum >> 55) ^ LOAD(words[i]);
+  uint64_t stamp = LOAD(words[7]);
+  uint64_t sum = fold(LOAD(words[0]) ^ KEEL_SALT_0, LOAD(words[1]) ^ KEEL_SALT_1);
+  sum += fold(LOAD(words[2]) ^ KEEL_SALT_2, LOAD(words[3]) ^ KEEL_SALT_3);
+  sum += fold(LOAD(words[4]) ^ KEEL_SALT_4, LOAD(words[5]) ^ KEEL_SALT_5);
+  sum += fold(LOAD(words[6]) ^ KEEL_SALT_6, KEEL_SALT_7);
   return sum == stamp;
 }
 

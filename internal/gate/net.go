@@ -2,6 +2,7 @@ package gate
 
 /*
 #include "gate.h"
+#include "salt.h"
 
 // Go may not pass C pointers to its own memory, so these take and return values.
 struct keel_buffers {
@@ -101,6 +102,10 @@ type Shape struct{ Width, FirstLane, Lanes, zero uint8 }
 
 // Offer makes the credit that of m, and valid at this position only. A NIC may write
 // its bytes in any order, so the stamp covers them all.
+//
+// A torn credit mixes this one with that of the lap before, and the two often differ in few
+// bits. In a stamp of rotations and XORs such differences can cancel, so this one multiplies
+// the words in pairs. The gate's arrived computes the same.
 func (c *Credit) Offer(m *Message, s Shape, position uint32) {
 	addr, size, tag := m.Addr, m.Size, m.Tag
 	keys := (*[4]uint64)(unsafe.Pointer(&c.RKeys))
@@ -113,9 +118,14 @@ func (c *Credit) Offer(m *Message, s Shape, position uint32) {
 	keys[0], keys[1], keys[2], keys[3] = k0, k1, k2, k3
 	room := uint64(size) ^ uint64(uint32(tag))<<32
 	shape := uint64(s.Width) ^ uint64(s.FirstLane)<<8 ^ uint64(s.Lanes)<<16 ^ uint64(position)<<32
-	rotate := bits.RotateLeft64
-	c.stamp = rotate((uint64(position)|1<<32)*0x9e3779b97f4a7c15, 63) ^ rotate(uint64(addr), 54) ^ rotate(room, 45) ^
-		rotate(k0, 36) ^ rotate(k1, 27) ^ rotate(k2, 18) ^ rotate(k3, 9) ^ shape
+	c.stamp = fold(uint64(addr)^C.KEEL_SALT_0, room^C.KEEL_SALT_1) + fold(k0^C.KEEL_SALT_2, k1^C.KEEL_SALT_3) +
+		fold(k2^C.KEEL_SALT_4, k3^C.KEEL_SALT_5) + fold(shape^C.KEEL_SALT_6, C.KEEL_SALT_7)
+}
+
+// fold returns both halves of a product in one word, so that each bit of a factor reaches all of it.
+func fold(a, b uint64) uint64 {
+	high, low := bits.Mul64(a, b)
+	return high ^ low
 }
 
 // Group is one receive, or the sends that fill it.
