@@ -41,7 +41,7 @@ type rig struct {
 func tcp(testing.TB) rig { return rig{env: map[string]string{"NCCL_KEEL_TRANSPORT": "tcp"}, cases: 25} }
 
 func simulated(tb testing.TB, seed uint64) rig {
-	config := simnic.Default()
+	config := simnic.Default().Unordered()
 	config.Seed = seed
 	nic := simnic.Start(tb, config)
 	return rig{map[string]string{"NCCL_KEEL_TRANSPORT": "verbs", "SYSFS_PATH": nic.Sysfs()}, nic, 25}

@@ -82,6 +82,9 @@ int keel_ibv_next_event(const struct keel_ibv *v, struct ibv_context *context, s
   case IBV_EVENT_QP_ACCESS_ERR:
     out->qp = event.element.qp->qp_num;
     break;
+  case IBV_EVENT_CQ_ERR:
+    out->cq = (uintptr_t)event.element.cq;
+    break;
   case IBV_EVENT_PORT_ACTIVE:
   case IBV_EVENT_PORT_ERR:
   case IBV_EVENT_LID_CHANGE:

@@ -28,6 +28,7 @@ extern struct keel_ibv keel_ibv_library;
 struct keel_ibv_event {
   enum ibv_event_type type;
   uint32_t port, qp;
+  uint64_t cq;
   const char *text;
 };
 

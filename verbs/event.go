@@ -33,6 +33,12 @@ type Event struct {
 	Port int    // for the kinds that concern a port
 	QP   uint32 // for QPFailed
 	Text string
+	// CQ is the [CQ.Raw] of a queue that has overrun, for CQFailed. Polling it does not
+	// fail, but completions are lost.
+	CQ Addr
+	// Fatal, for QPFailed, says that the queue pair's requests may never complete. One that
+	// has only refused a request of its peer flushes them.
+	Fatal bool
 }
 
 var eventKinds = map[uint32]EventKind{
@@ -85,7 +91,10 @@ func (e *Events) Next() (Event, error) {
 	if err == nil {
 		err = status("ibv_get_async_event", errno)
 	}
-	return Event{eventKinds[event._type], int(event.port), uint32(event.qp), C.GoString(event.text)}, err
+	return Event{
+		Kind: eventKinds[event._type], Port: int(event.port), QP: uint32(event.qp), Text: C.GoString(event.text),
+		CQ: Addr(event.cq), Fatal: event._type == C.IBV_EVENT_QP_FATAL,
+	}, err
 }
 
 // Close ends the stream.

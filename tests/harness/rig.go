@@ -31,8 +31,12 @@ var (
 	TCP6 = Rig{Name: "tcp6", Env: []string{"NCCL_KEEL_TRANSPORT=tcp", "NCCL_SOCKET_FAMILY=AF_INET6"}}
 	// Sim is the simulated NIC, which does its work inside the call that posts it.
 	Sim = Rig{Name: "sim", Env: []string{"NCCL_KEEL_TRANSPORT=verbs"}, Verbs: true, NIC: new(simnic.Default())}
-	// Reordering is the simulated NIC with seeded delays, under which queue pairs overtake each other.
-	Reordering = Sim.WithNIC(func(c *simnic.Config) { c.Seed, c.MaxDelay = 1, 100*time.Microsecond }).named("reorder")
+	// Reordering is the simulated NIC with seeded delays, under which queue pairs overtake each
+	// other, and the pieces of a write land in any order.
+	Reordering = Sim.WithNIC(func(c *simnic.Config) {
+		*c = c.Unordered()
+		c.Seed, c.MaxDelay = 1, 100*time.Microsecond
+	}).named("reorder")
 )
 
 // tagged holds the rigs of the build tags, which need more than any machine has.

@@ -15,10 +15,12 @@ import (
 var (
 	BuiltinSocket = Rig{Name: "nccl-socket", Builtin: []Table{{Net, 12, "ncclNetSocket"}}}
 	BuiltinIB     = Rig{Name: "nccl-ib", Verbs: true, NIC: Sim.NIC, Builtin: []Table{{Net, 12, "ncclNetIb"}, {RMA, 16, "ncclRmaIbProxy"}}}
+	// BuiltinTorn shows that the simulated NIC tears no write in a way that NCCL's transport cannot bear.
+	BuiltinTorn = BuiltinIB.WithNIC(func(c *simnic.Config) { c.Seed = 1 }).named("nccl-ib-torn")
 )
 
 func init() {
-	tagged = append(tagged, BuiltinSocket, BuiltinIB)
+	tagged = append(tagged, BuiltinSocket, BuiltinIB, BuiltinTorn)
 
 	open := sync.OnceValues(func() (*builtin.Library, error) { return builtin.Open(os.Getenv("NCCL_LIB")) })
 	once := func(find func(*builtin.Library) (unsafe.Pointer, error)) func() (unsafe.Pointer, error) {

@@ -53,7 +53,7 @@ type layout struct {
 	// members is how many NICs the sender and the receiver fuse.
 	members [2]int
 	memory  memoryKind
-	// seed, unless 0, delays work requests.
+	// seed, unless 0, delays work requests and tears writes.
 	seed   uint64
 	env    env
 	adjust func(*simnic.Config)
@@ -67,7 +67,7 @@ func (l layout) config() simnic.Config {
 			if i < l.near {
 				root = fmt.Sprintf("pci000%d:00/000%[1]d:00:01.0/000%[1]d:01:00.0/000%[1]d:02:%02x.0", h, i)
 			}
-			d := simnic.Device{Name: fmt.Sprintf("%c%d", host, i), PCI: fmt.Sprintf("%s/000%d:%02x:00.0", root, h, 16+i), DMABuf: l.memory == dmaBuf, Ports: []simnic.Port{{}}}
+			d := simnic.Device{Name: fmt.Sprintf("%c%d", host, i), PCI: fmt.Sprintf("%s/000%d:%02x:00.0", root, h, 16+i), DMABuf: l.memory == dmaBuf, Unordered: true, Ports: []simnic.Port{{}}}
 			if l.rails {
 				d.Ports[0].Network = i
 			}

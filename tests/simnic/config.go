@@ -51,6 +51,10 @@ type Device struct {
 	MaxInline int // 512; negative for none
 	NoAtomics bool
 	DMABuf    bool
+	// Unordered lets the pieces of a torn write land in any order even in strictly ordered
+	// memory. Verbs promises rising order only where ibv_query_qp_data_in_order says so.
+	// NCCL's own transport polls the end of a credit, and is not safe on such a device.
+	Unordered bool
 	// ECE is the options that the device offers, or 0 if it lacks ECE.
 	ECE uint32
 }
@@ -88,6 +92,15 @@ func V2(ip string) GID { return GID{netip.MustParseAddr(ip), 2} }
 
 // Default returns two RoCE devices, sim0 and sim1, that reach each other.
 func Default() Config { return Config{Devices: make([]Device, 2)} }
+
+// Unordered returns c with every device [Device.Unordered].
+func (c Config) Unordered() Config {
+	c.Devices = slices.Clone(c.Devices)
+	for i := range c.Devices {
+		c.Devices[i].Unordered = true
+	}
+	return c
+}
 
 // Rails returns n RoCE devices, each of which reaches only itself.
 func Rails(n int) Config {
@@ -155,6 +168,11 @@ func bytesOf[T any](structs []T) []byte {
 // that posts it. Any other seed delays each request and its acknowledgement by
 // up to maxDelay (100 µs if 0), so that queue pairs overtake each other while
 // each keeps its order. The seed fixes the delays, not the timing of threads.
+//
+// A seed also tears every other write: some pieces land, and the rest after half of maxDelay.
+// A piece is an aligned line of 128 bytes, or an aligned word where the write covers no
+// whole line. In strictly ordered memory the early pieces are the first ones, unless the
+// device is [Device.Unordered]. In memory with relaxed ordering they are any.
 func (n *NIC) SetMode(seed uint64, maxDelay time.Duration) {
 	C.call_set_mode(n.lib, C.uint64_t(seed), C.uint64_t(cmp.Or(maxDelay, 100*time.Microsecond)))
 }
@@ -191,7 +209,7 @@ func (d *Device) toC() C.struct_simnic_device {
 		guid: C.uint64_t(d.GUID), ports: C.int(len(d.Ports)), open_errno: C.int(d.OpenError),
 		max_qps: C.int(cmp.Or(d.MaxQPs, 1<<18)), max_wrs: C.int(cmp.Or(d.MaxWRs, 32768)), max_cqes: C.int(cmp.Or(d.MaxCQEs, 1<<22-1)),
 		max_reads: C.int(cmp.Or(d.MaxReads, 16)), max_inline: C.int(max(cmp.Or(d.MaxInline, 512), 0)),
-		atomics: C.bool(!d.NoAtomics), dmabuf: C.bool(d.DMABuf), ece_options: C.uint32_t(d.ECE),
+		atomics: C.bool(!d.NoAtomics), dmabuf: C.bool(d.DMABuf), unordered: C.bool(d.Unordered), ece_options: C.uint32_t(d.ECE),
 	}
 	setText(device.name[:], d.Name)
 	return device

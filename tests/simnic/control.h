@@ -23,6 +23,8 @@ CONTROL(int, switch, (void *lib, char *device, int port, enum simnic_switch whic
 CONTROL(int, set_gid, (void *lib, char *device, int port, int index, struct simnic_gid *gid), device, port, index, gid)
 CONTROL(int, kill_device, (void *lib, char *device), device)
 CONTROL(int, hold_qp, (void *lib, uint32_t number, bool on), number, on)
+CONTROL(int, kill_qp, (void *lib, uint32_t number), number)
+CONTROL(int, overrun_cq, (void *lib, uint32_t number), number)
 CONTROL(size_t, qps, (void *lib, struct simnic_qp *out, size_t room), out, room)
 CONTROL(size_t, mrs, (void *lib, struct simnic_mr *out, size_t room), out, room)
 CONTROL(int, gpu_alloc, (void *lib, size_t size, struct simnic_gpu *out), size, out)

@@ -114,3 +114,11 @@ func (n *NIC) SetGID(device string, port, index int, g GID) {
 // KillDevice raises a fatal event and flushes the device's queue pairs. From
 // then on its objects can be released, but none made or connected.
 func (n *NIC) KillDevice(device string) { must(C.call_kill_device(n.lib, cName(device)), "%s", device) }
+
+// KillQP stops a queue pair and raises IBV_EVENT_QP_FATAL. Its requests never complete,
+// not even as flushed, which verbs allows after such an error.
+func (n *NIC) KillQP(number uint32) { must(C.call_kill_qp(n.lib, C.uint32_t(number)), "QP %d", number) }
+
+// OverrunCQ makes the send CQ of a queue pair act as if it had overflowed, with no violation.
+// It raises IBV_EVENT_CQ_ERR and loses every later completion. Polling it does not fail.
+func (n *NIC) OverrunCQ(qp uint32) { must(C.call_overrun_cq(n.lib, C.uint32_t(qp)), "QP %d", qp) }

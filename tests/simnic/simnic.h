@@ -22,7 +22,7 @@ struct simnic_counters {
 };
 void simnic_counters(struct simnic_counters *out);
 
-// Seed 0 is fast mode. Any other delays each work request by up to max_delay_ns.
+// Seed 0 is fast mode. Any other delays each work request by up to max_delay_ns, and tears writes.
 void simnic_set_mode(uint64_t seed, uint64_t max_delay_ns);
 uint64_t simnic_seed(void);
 void simnic_set_retry_delay(uint64_t ns);
@@ -53,6 +53,7 @@ struct simnic_device {
   int ports, open_errno;
   int max_qps, max_wrs, max_cqes, max_reads, max_inline;
   bool atomics, dmabuf;
+  bool unordered;       // a torn write lands in any order, even in strictly ordered memory
   uint32_t ece_options; // 0 if the device has no ECE
 };
 
@@ -94,6 +95,9 @@ int simnic_switch(const char *device, int port, enum simnic_switch which, bool o
 int simnic_set_gid(const char *device, int port, int index, const struct simnic_gid *gid);
 int simnic_kill_device(const char *device);
 int simnic_hold_qp(uint32_t number, bool on);
+// Each of these two shows only as an asynchronous event. Both take the number of a queue pair.
+int simnic_kill_qp(uint32_t number);
+int simnic_overrun_cq(uint32_t number);
 
 struct simnic_qp {
   char device[SIMNIC_NAME];

@@ -153,11 +153,28 @@ func TestCQOverflow(t *testing.T) {
 	for range 4 {
 		a.post(verbs.Write, 1, b, 8)
 	}
-	if _, _, err := a.cq.Poll(); err == nil {
-		t.Error("the queue can still be polled")
+	for range 3 {
+		a.expect(1, verbs.Success)
 	}
-	a.expectEvent(verbs.CQFailed)
+	a.post(verbs.Write, 2, b, 8)
+	a.expectNothing()
+	if e := a.expectEvent(verbs.CQFailed); e.CQ != a.cq.Raw() {
+		t.Errorf("the event names the CQ at %#x, want %#x", e.CQ, a.cq.Raw())
+	}
 	expectRules(t, nic, "cq-overflow")
+}
+
+func TestKilledQPCompletesNothing(t *testing.T) {
+	nic, a, b := newPair(t, options{})
+	nic.HoldQP(a.qp.Number, true)
+	a.post(verbs.Write, 1, b, 8)
+	check(t, a.qp.PostReceives(2, 1))
+	nic.KillQP(a.qp.Number)
+	a.post(verbs.Write, 3, b, 8)
+	a.expectNothing()
+	if e := a.expectEvent(verbs.QPFailed); e.QP != a.qp.Number || !e.Fatal {
+		t.Errorf("got %+v, want a fatal event of QP %d", e, a.qp.Number)
+	}
 }
 
 func TestHaltFlushesEverything(t *testing.T) {

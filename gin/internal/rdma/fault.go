@@ -87,7 +87,33 @@ func (c *Context) Forget(w, spare *gate.Window) {
 	}
 }
 
-// watch fails the lanes of a device that dies, which may complete nothing more.
+// handleEvent fails the lanes that an event of a member's NIC leaves without completions.
+func (c *Context) handleEvent(member int, e verbs.Event) {
+	switch {
+	case e.Kind == verbs.DeviceFailed:
+		c.Locked(func() { c.lose(member, e.Text) })
+	case e.Kind == verbs.CQFailed && e.CQ == c.members[member].cq.Raw():
+		c.Locked(func() {
+			// What completed before the overrun is still in the queue.
+			c.Gate.Poll()
+			c.lose(member, e.Text)
+		})
+	case e.Kind == verbs.QPFailed && e.Fatal:
+		for i := range c.lanes {
+			l, qp := &c.Gate.Lanes[i], c.lanes[i].qp
+			if qp == nil || qp.Number != e.QP || int(l.NIC) != member {
+				continue
+			}
+			c.Locked(func() {
+				// A completion may know better what went wrong.
+				c.Gate.Poll()
+				c.Halt(l, fmt.Errorf("%s reports: %s; see dmesg", c.describe(l), e.Text), false)
+			})
+		}
+	}
+}
+
+// watch passes the devices' events to handleEvent until the context is closed.
 func (c *Context) watch() {
 	ctx, cancel := context.WithCancel(context.Background())
 	wake := task.NewSignal()
@@ -102,8 +128,8 @@ func (c *Context) watch() {
 		for ctx.Err() == nil {
 			for _, e := range events.Take() {
 				for i := range c.members {
-					if e.Kind == verbs.DeviceFailed && e.NIC == c.members[i].nic {
-						c.Locked(func() { c.lose(i, e.Text) })
+					if e.NIC == c.members[i].nic {
+						c.handleEvent(i, e.Event)
 					}
 				}
 			}

@@ -126,8 +126,14 @@ func (l *link) heed() {
 	for _, e := range l.watch.Take() {
 		for _, p := range l.path {
 			ours := e.QP != 0 && slices.ContainsFunc(p.qps, func(qp *fabric.QP) bool { return qp.Number == e.QP })
+			flushFailed := e.Fatal && p.flush != nil && p.flush.Number == e.QP
 			switch {
 			case p.nic != e.NIC:
+			case e.Kind == verbs.CQFailed && e.CQ == p.cq.Raw(), flushFailed:
+				l.Locked(func() {
+					l.Gate.Poll()
+					l.lost(fmt.Errorf("%s reports: %s; see dmesg", p.describe(e.QP), e.Text))
+				})
 			case e.Kind == verbs.PortDown, e.Kind == verbs.AddressChanged:
 				l.portChanged = l.portChanged || p.outdated()
 			case e.Kind == verbs.DeviceFailed, e.Kind == verbs.QPFailed && ours:

@@ -56,11 +56,18 @@ int ibv_destroy_cq(struct ibv_cq *cq) {
   return release_fault(__func__);
 }
 
-__attribute__((cold)) static void overflow(struct cq *cq) {
+// As on hardware, polling does not fail. It gives the entries that were there, and then none.
+void overrun(struct cq *cq) {
   if (cq->overflowed) return;
   cq->overflowed = true;
-  violation("cq-overflow", "a completion queue of %d entries on %s overflowed", cq->ibv.cqe, cq->ibv.context->device->name);
   raise_event(CONTEXT(cq->ibv.context), (struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
+}
+
+__attribute__((cold)) static struct cqe *lose_completion(struct cq *cq) {
+  if (!cq->overflowed)
+    violation("cq-overflow", "a completion queue of %d entries on %s overflowed", cq->ibv.cqe, cq->ibv.context->device->name);
+  overrun(cq);
+  return &cq->lost;
 }
 
 struct cqe *begin_completion(struct shard *shard, struct ibv_cq *ibv) {
@@ -68,8 +75,7 @@ struct cqe *begin_completion(struct shard *shard, struct ibv_cq *ibv) {
   shard->totals.completions++;
   spin_lock(&cq->lock);
   uint32_t tail = PEEK(cq->tail);
-  // This may overwrite an entry, but a queue that has overflowed gives out no more.
-  if (tail - PEEK(cq->head) == (uint32_t)ibv->cqe) overflow(cq);
+  if (tail - PEEK(cq->head) == (uint32_t)ibv->cqe) return lose_completion(cq);
   return &cq->ring[tail & cq->mask];
 }
 
@@ -89,7 +95,7 @@ void detach_completions(struct ibv_cq *ibv, const _Atomic uint32_t *retired) {
 }
 
 static int take(struct cq *cq, int room, struct ibv_wc *out) {
-  if (!alive(&cq->object, "ibv_poll_cq") || cq->overflowed) return -1;
+  if (!alive(&cq->object, "ibv_poll_cq")) return -1;
   uint32_t head = PEEK(cq->head), tail = PEEK(cq->tail);
   int count = 0;
   for (; count < room && head != tail; count++) {

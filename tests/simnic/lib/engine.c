@@ -24,10 +24,16 @@ uint64_t now_ns(void) {
   return (uint64_t)t.tv_sec * SECOND + t.tv_nsec;
 }
 
+uint64_t scramble(uint64_t x) {
+  for (int round = 0; round < 3; round++) x = (x ^ x >> 31) * 0xd6e8feb86659fd93;
+  return x;
+}
+
+static uint64_t draw(struct qp *qp) { return scramble(++qp->random + mode_seed * 0x9e3779b97f4a7c15); }
+
 // Half of the delays are 0, so that bursts occur as well as gaps.
 uint64_t draw_delay(struct qp *qp) {
-  uint64_t x = ++qp->random + mode_seed * 0x9e3779b97f4a7c15;
-  for (int round = 0; round < 3; round++) x = (x ^ x >> 31) * 0xd6e8feb86659fd93;
+  uint64_t x = draw(qp);
   return x >> 63 ? 0 : (x >> 16) % (max_delay + 1);
 }
 
@@ -75,6 +81,16 @@ static void cut(struct shard *shard, struct qp *qp, struct qp *peer, bool open, 
   flip_port(end->device, end->attr.port_num, fault->port_down ? SIMNIC_PORT_DOWN : SIMNIC_BLACKHOLE, true);
 }
 
+// Tears every other write, and leaves it half done for long enough that a poller meets it.
+static bool tear(struct qp *qp, const struct qp *peer, uint64_t now) {
+  struct work *work = qp->first;
+  uint64_t x = draw(qp);
+  if (!(x >> 63) || !land_early(qp, peer, &work->wr, x)) return false;
+  work->tear = x;
+  work->due = now + max_delay / 2;
+  return true;
+}
+
 // Advances the oldest request. Returns FINISHED if there may be more to do now, or else when to look again.
 static uint64_t step(struct shard *shard, struct qp *qp, uint64_t now) {
   struct work *work = qp->first;
@@ -100,6 +116,7 @@ static uint64_t step(struct shard *shard, struct qp *qp, uint64_t now) {
     uint64_t patience = path == PATH_EARLY ? (4096ull << qp->attr.timeout) * (qp->attr.retry_cnt + 1) : retry_delay;
     return retry(shard, qp, now, qp->attr.timeout ? patience : NEVER, IBV_WC_RETRY_EXC_ERR);
   }
+  if (mode_seed && !work->delivered && !work->tear && tear(qp, peer, now)) return FINISHED;
   // A responder knows a request that it has seen before, and only acknowledges it again.
   struct outcome outcome = work->delivered ? (struct outcome){0} : execute(shard, qp, peer, &work->wr);
   if (outcome.status == IBV_WC_RNR_RETRY_EXC_ERR) {

@@ -105,6 +105,8 @@ const char *ibv_event_type_str(enum ibv_event_type type) {
   switch (type) {
   case IBV_EVENT_CQ_ERR:
     return "CQ overflowed";
+  case IBV_EVENT_QP_FATAL:
+    return "QP failed";
   case IBV_EVENT_QP_REQ_ERR:
     return "QP got an invalid request";
   case IBV_EVENT_QP_ACCESS_ERR:

@@ -9,27 +9,6 @@ bool is_atomic(const struct ibv_send_wr *wr) {
 
 bool fetches(const struct ibv_send_wr *wr) { return wr->opcode == IBV_WR_RDMA_READ || is_atomic(wr); }
 
-// Bytes land in rising order, which programs that poll a flag behind its data rely on and
-// memcpy does not promise. Only a large transfer into relaxed memory may land in any order.
-static void land(struct span target, const char *from, size_t size) {
-  enum { LARGE = 4096, WIDE = 16, WORD = 8 };
-  char *to = target.bytes;
-  if (target.relaxed && size >= LARGE) {
-    memmove(to, from, size);
-    return;
-  }
-  size_t at = 0;
-  for (; at + WIDE <= size; at += WIDE) {
-    atomic_thread_fence(memory_order_release);
-    memmove(to + at, from + at, WIDE);
-  }
-  atomic_thread_fence(memory_order_release);
-  if (at + WORD <= size) memmove(to + at, from + at, WORD), at += WORD;
-  atomic_thread_fence(memory_order_release);
-  if (at + WORD / 2 <= size) memmove(to + at, from + at, WORD / 2), at += WORD / 2;
-  for (; at < size; at++) __atomic_store_n(to + at, from[at], __ATOMIC_RELEASE);
-}
-
 // Only wr_id, status, vendor_err and qp_num mean anything in a failed completion.
 __attribute__((cold)) static struct ibv_wc failed(const struct qp *qp, uint64_t id, enum ibv_wc_status status) {
   struct ibv_wc wc;
@@ -47,6 +26,7 @@ void finish_send(struct shard *shard, struct qp *qp, const struct ibv_send_wr *w
       [IBV_WR_SEND] = IBV_WC_SEND,             [IBV_WR_SEND_WITH_IMM] = IBV_WC_SEND,
       [IBV_WR_RDMA_READ] = IBV_WC_RDMA_READ,   [IBV_WR_ATOMIC_CMP_AND_SWP] = IBV_WC_COMP_SWAP,
       [IBV_WR_ATOMIC_FETCH_AND_ADD] = IBV_WC_FETCH_ADD};
+  if (qp->fatal) return;
   if (status == IBV_WC_SUCCESS && !(wr->send_flags & IBV_SEND_SIGNALED) && !qp->signal_all) return;
   struct cqe *cqe = begin_completion(shard, qp->ibv.send_cq);
   *cqe = (struct cqe){
@@ -58,6 +38,7 @@ void finish_send(struct shard *shard, struct qp *qp, const struct ibv_send_wr *w
 
 void fail_receive(struct shard *shard, struct qp *qp, enum ibv_wc_status status) {
   uint64_t id = qp->receive_ring[qp->receives_used++ & qp->receive_mask].id;
+  if (qp->fatal) return;
   *begin_completion(shard, qp->ibv.recv_cq) = (struct cqe){failed(qp, id, status), &qp->receives_retired, qp->receives_used};
   end_completion(qp->ibv.recv_cq);
 }
@@ -70,8 +51,31 @@ struct span local_span(const struct qp *qp, const struct ibv_send_wr *wr) {
   return translate(qp->ibv.pd, sge->lkey, false, sge->addr, sge->length, fetches(wr) ? IBV_ACCESS_LOCAL_WRITE : 0);
 }
 
+// Lands a transfer, or what is left of it if it has been torn.
+static void land_rest(struct span target, const char *from, size_t size, uint64_t tear) {
+  if (tear)
+    land_part(target, from, size, tear, LATE_PART);
+  else
+    land(target.bytes, from, size);
+}
+
+bool land_early(const struct qp *qp, const struct qp *peer, const struct ibv_send_wr *wr, uint64_t tear) {
+  uint32_t size = length_of(wr);
+  bool write = wr->opcode == IBV_WR_RDMA_WRITE || wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  // A write that is going to be refused, or to wait for a receive, has no effect yet.
+  if (!write || size <= sizeof(uint64_t) || size > qp_port(qp)->is.max_message || qp->attr.path_mtu != peer->attr.path_mtu) return false;
+  if (!(peer->attr.qp_access_flags & IBV_ACCESS_REMOTE_WRITE)) return false;
+  if (wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM && peer->receives_used == peer->receives) return false;
+  struct span local = local_span(qp, wr);
+  struct span remote = translate(peer->ibv.pd, wr->wr.rdma.rkey, true, wr->wr.rdma.remote_addr, size, IBV_ACCESS_REMOTE_WRITE);
+  if (!local.bytes || !remote.bytes) return false;
+  land_part(remote, local.bytes, size, tear, EARLY_PART);
+  return true;
+}
+
 // Delivers a request that uses up a receive. A write brings its target; a send finds it here.
-static struct outcome consume(struct shard *shard, struct qp *peer, const struct ibv_send_wr *wr, struct span target, const char *from) {
+static struct outcome consume(struct shard *shard, struct qp *peer, const struct ibv_send_wr *wr, struct span target, const char *from,
+                              uint64_t tear) {
   if (peer->receives_used == peer->receives) {
     peer->starved = true;
     return (struct outcome){IBV_WC_RNR_RETRY_EXC_ERR, NULL};
@@ -84,7 +88,7 @@ static struct outcome consume(struct shard *shard, struct qp *peer, const struct
     target = translate(peer->ibv.pd, receive->sge.lkey, false, receive->sge.addr, size, IBV_ACCESS_LOCAL_WRITE);
     if (!target.bytes) return (struct outcome){IBV_WC_REM_OP_ERR, target.rule};
   }
-  land(target, from, size);
+  land_rest(target, from, size, tear);
   struct cqe *cqe = begin_completion(shard, peer->ibv.recv_cq);
   *cqe = (struct cqe){
       {.wr_id = receive->id, .opcode = write ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV, .byte_len = size, .imm_data = wr->imm_data,
@@ -108,7 +112,7 @@ static struct outcome apply_atomic(const struct qp *peer, const struct ibv_send_
   return (struct outcome){0};
 }
 
-static struct outcome transfer(struct shard *shard, struct qp *peer, const struct ibv_send_wr *wr, struct span local) {
+static struct outcome transfer(struct shard *shard, struct qp *peer, const struct ibv_send_wr *wr, struct span local, uint64_t tear) {
   bool send = wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM;
   uint32_t size = length_of(wr);
   struct span remote = {0};
@@ -122,12 +126,12 @@ static struct outcome transfer(struct shard *shard, struct qp *peer, const struc
   }
   struct outcome outcome = {0};
   if (wr->opcode == IBV_WR_RDMA_READ) {
-    land(local, remote.bytes, size);
+    land(local.bytes, remote.bytes, size);
   } else if (wr->opcode == IBV_WR_RDMA_WRITE) {
-    land(remote, local.bytes, size);
+    land_rest(remote, local.bytes, size, tear);
   } else {
     spin_lock(&peer->receive_lock);
-    outcome = consume(shard, peer, wr, remote, local.bytes);
+    outcome = consume(shard, peer, wr, remote, local.bytes, tear);
     spin_unlock(&peer->receive_lock);
   }
   return outcome;
@@ -146,7 +150,7 @@ struct outcome execute(struct shard *shard, struct qp *qp, struct qp *peer, cons
   // Hardware fails only once too many are really in flight; here being allowed to is enough.
   if (fetches(wr) && (!ours->max_rd_atomic || ours->max_rd_atomic > theirs->max_dest_rd_atomic))
     return (struct outcome){IBV_WC_REM_INV_REQ_ERR, "reads"};
-  struct outcome outcome = transfer(shard, peer, wr, local);
+  struct outcome outcome = transfer(shard, peer, wr, local, qp->first ? qp->first->tear : 0);
   if (outcome.status == IBV_WC_SUCCESS) {
     shard->totals.bytes += size;
     qp->total_bytes += size;

@@ -151,7 +151,7 @@ struct span translate(const struct ibv_pd *pd, uint32_t key, bool remote, uint64
   uint64_t offset = addr - mr->iova;
   if (offset > mr->ibv.length || size > mr->ibv.length - offset) return (struct span){.rule = "bounds"};
   if (access & ~mr->access) return (struct span){.rule = "access"};
-  return (struct span){.bytes = mr->bytes + offset, .relaxed = mr->access & IBV_ACCESS_RELAXED_ORDERING};
+  return (struct span){.bytes = mr->bytes + offset, .any_order = mr->access & IBV_ACCESS_RELAXED_ORDERING || PD(pd)->device->is.unordered};
 }
 
 size_t simnic_mrs(struct simnic_mr *out, size_t room) {

@@ -161,10 +161,17 @@ void release_gpu(struct gpu *gpu);
 // What a key, an address and a length lead to.
 struct span {
   char *bytes; // NULL if refused
-  bool relaxed;
+  bool any_order; // the pieces of one write need not land in rising order
   const char *rule; // the rule that was broken, or NULL if the registration has only ended
 };
 struct span translate(const struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, uint64_t size, unsigned access);
+
+// land.c
+
+void land(char *to, const char *from, size_t size);
+// Lands one part of a torn write. tear is a random number that says which pieces are early.
+enum part { EARLY_PART, LATE_PART };
+void land_part(struct span target, const char *from, size_t size, uint64_t tear, enum part part);
 
 // cq.c
 
@@ -183,6 +190,7 @@ struct cq {
   uint32_t mask;
   bool overflowed;
   struct cqe *ring;
+  struct cqe lost; // takes an entry for which the ring has no room
 };
 #define CQ(c) OUTER(c, struct cq, ibv)
 
@@ -191,6 +199,8 @@ struct cqe *begin_completion(struct shard *shard, struct ibv_cq *cq);
 void end_completion(struct ibv_cq *cq);
 // Keeps the completions of a queue that is going away from freeing its slots.
 void detach_completions(struct ibv_cq *cq, const _Atomic uint32_t *retired);
+// Raises the queue's event, and loses every later completion. The caller has the queue's lock or the world's.
+void overrun(struct cq *cq);
 int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out);
 uint32_t ring_size(uint32_t entries);
 
@@ -208,6 +218,7 @@ struct work {
   struct ibv_sge sge;
   uint32_t upto;
   uint64_t due, deadline;
+  uint64_t tear; // not 0 once its early part has landed
   bool counted, delivered, acknowledged;
   char inlined[];
 };
@@ -220,6 +231,7 @@ struct qp {
   struct simnic_gid source;
   uint32_t ece_options;
   bool signal_all, held, accused;
+  bool fatal; // it completes nothing more, not even as flushed
 
   spinlock send_lock;
   uint32_t sends;
@@ -258,6 +270,8 @@ struct outcome {
 };
 // Carries out a request, or has no effect at all.
 struct outcome execute(struct shard *shard, struct qp *qp, struct qp *peer, const struct ibv_send_wr *wr);
+// Lands the early part of a request, if it is a write that can be torn. execute then lands the rest.
+bool land_early(const struct qp *qp, const struct qp *peer, const struct ibv_send_wr *wr, uint64_t tear);
 struct span local_span(const struct qp *qp, const struct ibv_send_wr *wr);
 uint32_t length_of(const struct ibv_send_wr *wr);
 bool fetches(const struct ibv_send_wr *wr);
@@ -267,6 +281,7 @@ void finish_send(struct shard *shard, struct qp *qp, const struct ibv_send_wr *w
 void fail_receive(struct shard *shard, struct qp *qp, enum ibv_wc_status status);
 
 extern uint64_t mode_seed;
+uint64_t scramble(uint64_t x);
 uint64_t draw_delay(struct qp *qp);
 uint64_t now_ns(void);
 // Marks the queue pair, if any, as having work, and does all the work that can be done.

@@ -1,4 +1,4 @@
-// Faults that take effect at once: ports, addresses, devices and held traffic.
+// Faults that take effect at once: ports, addresses, devices, queues and held traffic.
 #include "nic.h"
 
 void flip_port(struct device *device, int number, enum simnic_switch which, bool on) {
@@ -56,5 +56,24 @@ int simnic_hold_qp(uint32_t number, bool on) {
   if (!qp) return ENOENT;
   qp->held = on;
   run_engine(shard, NULL);
+  return 0;
+}
+
+int simnic_kill_qp(uint32_t number) {
+  EXCLUSIVE;
+  struct qp *qp = qp_numbered(number);
+  if (!qp) return ENOENT;
+  qp->fatal = true;
+  halt(shard, qp);
+  raise_event(CONTEXT(qp->ibv.context), (struct ibv_async_event){.element.qp = &qp->ibv, .event_type = IBV_EVENT_QP_FATAL});
+  run_engine(shard, NULL);
+  return 0;
+}
+
+int simnic_overrun_cq(uint32_t number) {
+  EXCLUSIVE;
+  struct qp *qp = qp_numbered(number);
+  if (!qp) return ENOENT;
+  overrun(CQ(qp->ibv.send_cq));
   return 0;
 }
