@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"keel/gin/internal/engine"
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 )
@@ -213,12 +214,12 @@ func (a *Alltoall) Close(ctx context.Context) (err error) {
 	}
 	a.Cancel()
 	if a.closed = true; a.run != nil && !a.run.done && !a.context.closed {
-		grace := time.Now().Add(closeGrace)
+		start := clock.Now()
 		bounded, cancel := a.context.group.deadline(ctx, 0)
 		defer cancel()
 		_ = a.context.group.spin(context.WithoutCancel(ctx), func() (bool, error) {
 			err = errs.Join(err, a.context.Progress())
-			if !a.run.done && bounded.Err() != nil && time.Now().After(grace) {
+			if !a.run.done && bounded.Err() != nil && clock.Since(start) > closeGrace {
 				err = errs.Join(fmt.Errorf("rank %d has not let go of an alltoall's buffers: %w", a.context.mail.awaited(), context.Cause(bounded)), err)
 				return true, nil
 			}

@@ -7,8 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
-	"time"
 
 	"keel/internal/errs"
 	"keel/internal/ledger"
@@ -45,10 +45,10 @@ func preside(ctx context.Context, l *ledger.Ledger, at netip.AddrPort, me ticket
 		// A rank that misses its reply fails by itself, and the others notice in connecting.
 		tasks.Go(func() {
 			defer g.conn.Close()
-			if g.conn.SetDeadline(time.Now().Add(ticketTimeout)) == nil {
-				if err := g.conn.WriteAll(reply); sock.Local(err) {
-					unsent[i] = &RankError{Rank: 0, Err: fmt.Errorf("answering rank %d: %w", g.Rank, err)}
-				}
+			answering, cancel := task.Timeout(context.Background(), ticketTimeout, os.ErrDeadlineExceeded)
+			defer cancel()
+			if err := g.conn.Until(answering, func() error { return g.conn.WriteAll(reply) }); sock.Local(err) {
+				unsent[i] = &RankError{Rank: 0, Err: fmt.Errorf("answering rank %d: %w", g.Rank, err)}
 			}
 		})
 	}
@@ -86,7 +86,7 @@ func usher(ctx context.Context, stop func(error), tasks *task.Group, listener *s
 }
 
 func examine(ctx context.Context, c *sock.Conn, me ticket) (t ticket, err error) {
-	ctx, cancel := context.WithTimeout(ctx, ticketTimeout)
+	ctx, cancel := task.Timeout(ctx, ticketTimeout, os.ErrDeadlineExceeded)
 	defer cancel()
 	err = c.Until(ctx, func() error {
 		err := readFramed(c, &t, maxTicket)

@@ -131,7 +131,7 @@ func meet(ctx context.Context, l *ledger.Ledger, rendezvous string, me ticket) (
 func attend(ctx context.Context, l *ledger.Ledger, at netip.AddrPort, me ticket) ([]ncclnet.Handle, error) {
 	var absent error // from the last attempt that ctx did not cut short
 	for pause := time.Millisecond; ; pause = min(2*pause, longestRetry) {
-		dialling, cancel := context.WithTimeout(ctx, dialTimeout)
+		dialling, cancel := task.Timeout(ctx, dialTimeout, unix.ETIMEDOUT)
 		c, err := sock.Dial(dialling, l, at, 0, sock.KeepAlive(time.Minute))
 		if cancel(); err == nil {
 			return ask(ctx, c, me)

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/errs"
 	"keel/internal/ledger"
 )
@@ -60,12 +61,18 @@ func Sleep(ctx context.Context, d time.Duration) error {
 	}
 }
 
-// Timeout is [context.WithTimeoutCause] for settings, where 0 means no limit.
+// Timeout returns a context that ends with cause once this process has run for d; see
+// package clock. As in the settings, 0 means no limit.
 func Timeout(ctx context.Context, d time.Duration, cause error) (context.Context, context.CancelFunc) {
 	if d == 0 {
 		return context.WithCancel(ctx)
 	}
-	return context.WithTimeoutCause(ctx, d, cause)
+	ctx, cancel := context.WithCancelCause(ctx)
+	timer := clock.AfterFunc(d, func() { cancel(cause) })
+	return ctx, func() {
+		timer.Stop()
+		cancel(nil)
+	}
 }
 
 // Signal wakes whoever waits on it. Wakes that nobody has taken yet merge.

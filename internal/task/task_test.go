@@ -33,15 +33,17 @@ func TestPanicBecomesAnError(t *testing.T) {
 }
 
 func TestSleepAndTimeout(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		for limit, want := range map[time.Duration]error{0: nil, time.Minute: io.EOF, 2 * time.Hour: nil} {
-			ctx, cancel := task.Timeout(t.Context(), limit, io.EOF)
-			if err := task.Sleep(ctx, time.Hour); !errors.Is(err, want) {
-				t.Errorf("with a limit of %v got %v, want %v", limit, err, want)
-			}
-			cancel()
+	const short = 5 * time.Millisecond
+	for _, c := range []struct {
+		limit, sleep time.Duration
+		want         error
+	}{{0, short, nil}, {short, time.Hour, io.EOF}, {time.Hour, short, nil}} {
+		ctx, cancel := task.Timeout(t.Context(), c.limit, io.EOF)
+		if err := task.Sleep(ctx, c.sleep); !errors.Is(err, c.want) {
+			t.Errorf("with a limit of %v got %v, want %v", c.limit, err, c.want)
 		}
-	})
+		cancel()
+	}
 }
 
 func TestPollPrefersAResultToTheDeadline(t *testing.T) {

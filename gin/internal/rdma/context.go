@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"keel/gin/internal/engine"
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/fabric"
@@ -256,9 +257,9 @@ func (c *Context) Prove(ctx context.Context) error {
 			}
 		}
 	}
-	deadline := time.Now().Add(proofTimeout)
+	start := clock.Now()
 	return task.Poll(ctx, func() (bool, error) {
-		late := time.Now().After(deadline)
+		late := clock.Since(start) > proofTimeout
 		if err := c.Gate.Progress(); err != nil {
 			return false, err
 		}

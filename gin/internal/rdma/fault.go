@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"keel/gin/internal/engine"
+	"keel/internal/clock"
 	"keel/internal/gate"
 	"keel/internal/task"
 	"keel/verbs"
@@ -79,8 +80,8 @@ func (c *Context) Forget(w, spare *gate.Window) {
 			}
 		}
 		// A flush that is under way may be reading the window. It needs no peer.
-		for start := time.Now(); w.GPU != 0 && l.Oldest != l.Waiting; c.Gate.Poll() {
-			if time.Since(start) > flushPatience {
+		for start := clock.Now(); w.GPU != 0 && l.Oldest != l.Waiting; c.Gate.Poll() {
+			if clock.Since(start) > flushPatience {
 				c.Halt(l, engine.ErrDeregistered, true)
 			}
 		}

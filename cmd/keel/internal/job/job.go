@@ -9,6 +9,7 @@ import (
 
 	"keel/cmd/keel/internal/ui"
 	"keel/gin"
+	"keel/internal/clock"
 	"keel/internal/errs"
 	"keel/internal/undo"
 	"keel/ncclnet"
@@ -22,7 +23,7 @@ const Patience = 10 * time.Second
 
 // Launched runs f as the one rank that c describes. If the ranks have not met after patience, it says so.
 func Launched(ctx context.Context, c gin.Config, out *ui.Output, patience time.Duration, f Func) error {
-	notice := time.AfterFunc(patience, func() {
+	notice := clock.AfterFunc(patience, func() {
 		// A large job need not say it a thousand times, but rank 0 may be the one that is missing.
 		if c.Rank <= 1 {
 			out.Warnf("rank %d is still waiting for all %d ranks to meet at %s", c.Rank, c.Size, c.Rendezvous)

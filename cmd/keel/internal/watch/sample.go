@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keel/gin"
+	"keel/internal/clock"
 	"keel/internal/stat"
 )
 
@@ -71,7 +72,7 @@ func (c *Command) sample(ctx context.Context) ([]*instance, error) {
 }
 
 func (in *instance) read(ctx context.Context, proc procfs.FS, timeout time.Duration) error {
-	c, err := (&net.Dialer{Timeout: timeout}).DialContext(ctx, "unix", "@"+in.socket.String())
+	c, err := new(net.Dialer).DialContext(ctx, "unix", "@"+in.socket.String())
 	if err != nil {
 		return err
 	}
@@ -85,9 +86,9 @@ func (in *instance) read(ctx context.Context, proc procfs.FS, timeout time.Durat
 		return fmt.Errorf("its socket is named for user %d but belongs to user %d, and was not read", in.socket.UID, owner.Uid)
 	}
 	in.pid, in.rank = cmp.Or(int(owner.Pid), in.pid), rankOf(proc, int(owner.Pid))
-	if err = c.SetDeadline(time.Now().Add(timeout)); err == nil {
-		err = json.NewDecoder(io.LimitReader(c, maxReport)).Decode(&in.report)
-	}
+	late := clock.AfterFunc(timeout, func() { _ = c.SetDeadline(time.Now()) })
+	defer late.Stop()
+	err = json.NewDecoder(io.LimitReader(c, maxReport)).Decode(&in.report)
 	if in.at = time.Now(); errors.Is(err, os.ErrDeadlineExceeded) {
 		return fmt.Errorf("no answer within %s: it is stopped, frozen or under a debugger", timeout)
 	} else if err != nil {
