@@ -56,26 +56,33 @@ void pair_close(struct pair *pair) {
   channel_close(&pair->recv);
 }
 
-void pairs_establish(const struct plugin *plugin, struct pair *pairs, size_t count,
-                     char (*handles)[NCCL_NET_HANDLE_MAXSIZE], void **listeners) {
+void pairs_reset(const struct plugin *plugin, struct pair *pairs, size_t count) {
   const ncclNet_v12_t *net = plugin->net;
   for (size_t i = 0; i < count; i++)
     pairs[i] = (struct pair){{.net = net, .sends = true, .depth = STEPS}, {.net = net, .depth = STEPS}};
-  for (size_t missing = 2 * count; missing > 0; sched_yield()) {
-    for (size_t i = 0; i < count; i++) {
-      ncclNetDeviceHandle_v12_t *offload = NULL;
-      void **send = &pairs[i].send.comm, **recv = &pairs[i].recv.comm;
-      if (!*send) {
-        CHECK(net->connect(plugin->ctx, plugin->dev, handles[i], send, &offload));
-        missing -= *send != NULL;
-      }
-      if (!*recv) {
-        CHECK(net->accept(listeners[i], recv, &offload));
-        missing -= *recv != NULL;
-        if (*recv) CHECK(net->closeListen(listeners[i]));
-      }
+}
+
+bool pairs_advance(const struct plugin *plugin, struct pair *pairs, size_t count,
+                   char (*handles)[NCCL_NET_HANDLE_MAXSIZE], void **listeners) {
+  const ncclNet_v12_t *net = plugin->net;
+  bool complete = true;
+  for (size_t i = 0; i < count; i++) {
+    ncclNetDeviceHandle_v12_t *offload = NULL;
+    void **send = &pairs[i].send.comm, **recv = &pairs[i].recv.comm;
+    if (!*send) CHECK(net->connect(plugin->ctx, plugin->dev, handles[i], send, &offload));
+    if (!*recv) {
+      CHECK(net->accept(listeners[i], recv, &offload));
+      if (*recv) CHECK(net->closeListen(listeners[i]));
     }
+    complete &= *send && *recv;
   }
+  return complete;
+}
+
+void pairs_establish(const struct plugin *plugin, struct pair *pairs, size_t count,
+                     char (*handles)[NCCL_NET_HANDLE_MAXSIZE], void **listeners) {
+  pairs_reset(plugin, pairs, count);
+  while (!pairs_advance(plugin, pairs, count, handles, listeners)) sched_yield();
 }
 
 struct pair *pairs_open(const struct plugin *plugin, size_t count, size_t slot_size) {

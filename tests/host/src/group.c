@@ -3,7 +3,7 @@
 
 #include "host.h"
 
-void group_open(struct group *group, const struct plugin *plugin, const struct rank *rank, int contexts) {
+void group_listen(struct group *group, const struct plugin *plugin, char handle[NCCL_NET_HANDLE_MAXSIZE]) {
   // NCCL holds a lock while it initialises a table.
   static pthread_mutex_t loader = PTHREAD_MUTEX_INITIALIZER;
   const ncclRma_v16_t *rma = plugin->rma;
@@ -12,16 +12,24 @@ void group_open(struct group *group, const struct plugin *plugin, const struct r
   pthread_mutex_lock(&loader);
   CHECK(rma->init(&group->ctx, 1, host_logger));
   pthread_mutex_unlock(&loader);
+  CHECK(rma->listen(group->ctx, plugin->dev, handle, &group->listener));
+}
 
-  char mine[NCCL_NET_HANDLE_MAXSIZE] = {0}, all[rank->count][NCCL_NET_HANDLE_MAXSIZE];
-  void *listener, *handles[rank->count];
-  CHECK(rma->listen(group->ctx, plugin->dev, mine, &listener));
-  rank_allgather(rank, mine, all, sizeof mine);
-  for (int id = 0; id < rank->count; id++) handles[id] = all[id];
-  CHECK(rma->connect(group->ctx, handles, rank->count, rank->id, listener, &group->coll));
-  CHECK(rma->closeListen(listener));
+void group_connect(struct group *group, char (*all)[NCCL_NET_HANDLE_MAXSIZE], int ranks, int id, int contexts) {
+  const ncclRma_v16_t *rma = group->rma;
+  void *handles[ranks];
+  for (int peer = 0; peer < ranks; peer++) handles[peer] = all[peer];
+  CHECK(rma->connect(group->ctx, handles, ranks, id, group->listener, &group->coll));
+  CHECK(rma->closeListen(group->listener));
   ncclRmaConfig_v16_t config = {.nContexts = contexts, .trafficClass = NCCL_NET_TRAFFIC_CLASS_UNDEF, .rankStride = 1};
   CHECK(rma->createContext(group->coll, &config, &group->context));
+}
+
+void group_open(struct group *group, const struct plugin *plugin, const struct rank *rank, int contexts) {
+  char mine[NCCL_NET_HANDLE_MAXSIZE] = {0}, all[rank->count][NCCL_NET_HANDLE_MAXSIZE];
+  group_listen(group, plugin, mine);
+  rank_allgather(rank, mine, all, sizeof mine);
+  group_connect(group, all, rank->count, rank->id, contexts);
 }
 
 void group_register(struct group *group, size_t data_size, size_t signals) {

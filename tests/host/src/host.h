@@ -123,6 +123,10 @@ void channel_close(struct channel *c);
 // Drives count connections to the given handles, and from the given listeners, side by side.
 void pairs_establish(const struct plugin *plugin, struct pair *pairs, size_t count,
                      char (*handles)[NCCL_NET_HANDLE_MAXSIZE], void **listeners);
+// The same in steps, for a caller that sleeps between them. pairs_advance tells whether all are made.
+void pairs_reset(const struct plugin *plugin, struct pair *pairs, size_t count);
+bool pairs_advance(const struct plugin *plugin, struct pair *pairs, size_t count,
+                   char (*handles)[NCCL_NET_HANDLE_MAXSIZE], void **listeners);
 void pair_register(struct pair *pair, size_t slot_size);
 // Connections from this process to itself. With slot_size 0 they get no buffers.
 struct pair *pairs_open(const struct plugin *plugin, size_t count, size_t slot_size);
@@ -139,7 +143,7 @@ void pair_verify(struct pair *pair, uint64_t steps);
 
 struct group {
   const ncclRma_v16_t *rma;
-  void *ctx, *coll, *context;
+  void *ctx, *listener, *coll, *context;
   char *data;
   uint64_t *signals;
   size_t data_size, signal_size;
@@ -147,6 +151,9 @@ struct group {
 };
 
 void group_open(struct group *group, const struct plugin *plugin, const struct rank *rank, int contexts);
+// The two halves of group_open, for a caller that exchanges the handles itself.
+void group_listen(struct group *group, const struct plugin *plugin, char handle[NCCL_NET_HANDLE_MAXSIZE]);
+void group_connect(struct group *group, char (*all)[NCCL_NET_HANDLE_MAXSIZE], int ranks, int id, int contexts);
 void group_register(struct group *group, size_t data_size, size_t signals);
 // Calls progress and test, as the GIN proxy does, until every request has finished.
 void group_wait(const struct group *group, void **requests, size_t count);
@@ -169,6 +176,7 @@ void alltoall_run(const struct rank *rank, const struct plugin *plugin);
 void bench_stream(void), bench_trickle(void), bench_empty(void), bench_gap(void), bench_put(void);
 void bench_pingpong(void), bench_flow(void);
 void bench_connect(void), bench_setup(void), bench_idle(void);
+void driven(void);
 void guest_settings(void), guest_reload(void), guest_exit(void), guest_pinned(void);
 void guest_neighbour(void), guest_stderr(void), guest_crash(void), guest_panic(void);
 void guest_fork(void), guest_orphan(void);

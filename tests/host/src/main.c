@@ -33,6 +33,7 @@ static const struct scenario {
     {"demo", demo, SWEEP, "allreduce, then alltoall"},
     {"allreduce", allreduce, SWEEP, "a checked ring all-reduce between processes, repeated for some seconds"},
     {"alltoall", alltoall, SWEEP, "a checked put-with-signal alltoall, likewise"},
+    {"driven", driven, "ranks=2 first=0 threads=1 links=1 size=16K onesided=0", "ranks that take each step on command"},
 
     {"stream", bench_stream, "size=64 burst=8 threads=1 " TIMED, "cost of a message, when steps become ready in bursts"},
     {"trickle", bench_trickle, "size=64 connections=16 " TIMED, "the same, with one step ready at a time"},

@@ -1,0 +1,90 @@
+//go:build parity
+
+package faults
+
+// trait is what the generator must know of a kind of fault.
+type trait uint
+
+const (
+	silences   trait = 1 << iota // may keep ranks from reaching each other
+	hitsDials                    // affects only new connections
+	breaks                       // ends connections
+	sparesBusy                   // ... but not those that carry the job's data
+	starves                      // takes a resource from a host
+	stopsAll                     // stops every rank
+	relays                       // puts a proxy between the ranks
+	permanent                    // is not healed until the job has ended
+	needsHosts                   // needs a host for each rank
+	needsRails                   // needs two interfaces
+	needsNIC                     // strikes the RDMA path
+)
+
+// healer ends a fault, and reports whether it fired: whether it met a packet, a connection or a process.
+type healer func() (fired bool)
+
+// injector begins a fault.
+type injector func(r *run, f fault) healer
+
+// fired is the healer of a fault that leaves nothing to undo.
+func fired(did bool) healer { return func() bool { return did } }
+
+type kind struct {
+	name   string
+	traits trait
+	inject injector
+}
+
+// is reports whether the kind has one of the traits.
+func (k *kind) is(t trait) bool { return k.traits&t != 0 }
+
+// Pieces of nftables rules.
+const (
+	syns       = "tcp flags & (syn|ack) == syn "
+	drop       = "counter drop"
+	refuse     = "counter reject with tcp reset"
+	prohibit   = "counter reject with icmp type admin-prohibited"
+	noListener = "counter reject with icmp type port-unreachable"
+	// On one host, the resets that a rule sends would meet the rule themselves.
+	notResets = "tcp flags & rst == 0 "
+)
+
+var (
+	outage         = &kind{"an outage", silences, filter(aroundHost, drop)}
+	oneWayOutage   = &kind{"a one-way outage", silences | needsHosts, filter(towardsHost, drop)}
+	dataRailOutage = &kind{"an outage of the first rail", silences | needsRails, filter(onFirstRail, drop)}
+	pulledCable    = &kind{"a pulled cable", silences | needsHosts, pullCables}
+	packetLoss     = &kind{"packet loss", silences, filter(aroundHost, "numgen random mod 100 < 30 "+drop)}
+	slowLink       = &kind{"a slow link", silences, slowDown}
+
+	lostSYNs        = &kind{"lost SYNs", silences | hitsDials, filter(aroundHost, syns+drop)}
+	refusedSYNs     = &kind{"SYNs answered by resets", silences | hitsDials, filter(aroundHost, syns+refuse)}
+	unreachableSYNs = &kind{"SYNs answered by ICMP", silences | hitsDials, filter(aroundHost, syns+noListener)}
+	icmpFirewall    = &kind{"a firewall that prohibits all", silences, filter(aroundHost, prohibit)}
+	resetFirewall   = &kind{"a firewall that resets all", silences | breaks, filter(aroundHost, notResets+refuse)}
+
+	resetAll    = &kind{"a reset of all connections", breaks, reset(everyConnection)}
+	resetQuiet  = &kind{"a reset of quiet connections", breaks | sparesBusy, reset(quietConnection)}
+	forgetAll   = &kind{"a middlebox that forgets all connections", breaks | permanent, forget(everyConnection, drop)}
+	forgetQuiet = &kind{"a middlebox that forgets quiet connections", breaks | sparesBusy | permanent, forget(quietConnection, drop)}
+	rejectQuiet = &kind{"a middlebox that forgets and rejects quiet connections", breaks | sparesBusy | permanent, forget(quietConnection, notResets+refuse)}
+	proxy       = &kind{"a proxy", relays | permanent, intercept}
+	stranger    = &kind{"a stranger's request", 0, knock}
+
+	stall    = &kind{"a stall", 0, stallRank}
+	pause    = &kind{"a pause", 0, pauseRank}
+	throttle = &kind{"throttling", 0, throttleRank}
+	suspend  = &kind{"a pause of all ranks", stopsAll, suspendAll}
+
+	noDescriptors = &kind{"no free descriptor", silences | starves, takeDescriptors}
+	noPorts       = &kind{"no free port", silences | starves | hitsDials, takePorts}
+
+	portFlap  = &kind{"a port flap", silences | needsNIC, switchNIC("down")}
+	blackHole = &kind{"an RDMA black hole", silences | needsNIC, switchNIC("blackhole")}
+)
+
+var kinds = []*kind{
+	outage, oneWayOutage, dataRailOutage, pulledCable, packetLoss, slowLink,
+	lostSYNs, refusedSYNs, unreachableSYNs, icmpFirewall, resetFirewall,
+	resetAll, resetQuiet, forgetAll, forgetQuiet, rejectQuiet, proxy, stranger,
+	stall, pause, throttle, suspend, noDescriptors, noPorts, portFlap, blackHole,
+}
