@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [rxe, nccl, netns, python, tools]
+  build-tags: [rxe, nccl, netns, parity, python, tools]
 linters:
   default: standard
   enable: [errorlint, misspell, nolintlint, unconvert]

@@ -33,7 +33,7 @@ test_only = $(call test_tag,$(1),-run "^($$(grep -hoP '^func \KTest\w+' $(call t
 
 # Go decides what is stale, so its outputs are always asked for.
 .PHONY: all deps lib command host demo bench fuzz lint clean help
-.PHONY: test test-python test-nccl test-netns test-rxe test-sanitize demo-rxe
+.PHONY: test test-python test-nccl test-netns test-parity test-rxe test-sanitize demo-rxe
 
 all: lib command ## the plugin and the command
 
@@ -72,6 +72,10 @@ test-nccl: lib ## against a real libnccl: NCCL_LIB, or conda-forge's
 
 test-netns: lib ## across network namespaces; needs root
 	$(call test_only,netns)
+
+PARITY ?= ./tests/parity/...
+test-parity: lib host ## the same cases on NCCL's built-ins and on Keel; needs root. PARITY gives go test's arguments
+	NCCL_LIB=$(NCCL) $(GO) test -tags=parity,$(TAGS) -count=1 -parallel=4 -timeout=30m $(PARITY)
 
 test-rxe: lib host ## on Soft-RoCE, in a VM
 	RXE_VM_TIMEOUT=600 $(call test_tag,rxe,-p 1 -exec $(CURDIR)/tests/rxe/vm,./tests/conformance)
