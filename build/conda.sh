@@ -10,7 +10,7 @@ if [ "$1" = --with-dependencies ]; then
 fi
 file=$1
 shift
-prefix=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}/$(echo "$*" | tr ' =*' '+-_')
+prefix=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}/$(echo "$*" | tr ' =' '+-')
 
 if [ ! -e "$prefix/complete" ]; then
   if ! command -v micromamba >/dev/null; then
