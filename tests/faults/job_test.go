@@ -98,8 +98,9 @@ type rank struct {
 	err, bystanderErr error
 	returned, closed  time.Time
 
-	mu       sync.Mutex
-	warnings []string
+	mu sync.Mutex
+	// lines is all that the rank has logged, and warnings some of that.
+	lines, warnings []string
 }
 
 var (
@@ -157,6 +158,7 @@ func (r *rank) options() ncclnet.Options {
 func (r *rank) log(warning bool, line string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.lines = append(r.lines, line)
 	if warning {
 		r.warnings = append(r.warnings, line)
 	}
@@ -211,6 +213,14 @@ func (j *job) err() (err error) {
 		}
 	}
 	return err
+}
+
+// logged returns the lines of all ranks, once they have ended.
+func (j *job) logged() (lines []string) {
+	for _, r := range j.ranks {
+		lines = append(lines, r.lines...)
+	}
+	return lines
 }
 
 // audit compares the ledgers with zero, and the NIC and the descriptor table with the ledgers.

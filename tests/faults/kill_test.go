@@ -19,9 +19,25 @@ type part struct {
 	name string
 	life
 	rank int
+	// fewest is about half of the points that it has on TCP. A sweep with fewer has lost its
+	// hold on the victim. On RDMA, where transfers make no system call, half as many again will do.
+	fewest int
 }
 
-var parts = []part{{"sender", connection, 0}, {"receiver", connection, 1}, {"member", group, 1}}
+// checkReach fails a sweep that has implausibly few points.
+func (p part) checkReach(t *testing.T, s site, points int) {
+	t.Helper()
+	t.Logf("%d points", points)
+	fewest := p.fewest
+	if s.env["NCCL_KEEL_TRANSPORT"] == "verbs" {
+		fewest /= 2
+	}
+	if points < fewest && !t.Failed() {
+		t.Errorf("the sweep has %d points, want at least %d", points, fewest)
+	}
+}
+
+var parts = []part{{"sender", connection, 0, 12}, {"receiver", connection, 1, 10}, {"member", group, 1, 40}}
 
 // batch is some jobs, whose victims have frozen in one child.
 type batch struct {
@@ -54,6 +70,9 @@ func stage(t *testing.T, child *harness.Process, here, there site, p part, point
 	}
 	must(t, child.Do(&next))
 	b.calls = next.Calls
+	if points[0] == 1 && b.reached() < 4 {
+		t.Errorf("only %d victims have frozen at the first points", b.reached())
+	}
 	return b
 }
 
@@ -107,7 +126,7 @@ func (b *batch) reached() int {
 }
 
 // everyPoint calls strike with batches of points, until no victim reaches its point.
-func everyPoint(t *testing.T, size int, strike func(points []int) (reached int)) {
+func everyPoint(t *testing.T, s site, p part, size int, strike func(points []int) (reached int)) {
 	total := 0
 	for first := 1; !t.Failed(); first += size {
 		points := make([]int, size)
@@ -119,7 +138,7 @@ func everyPoint(t *testing.T, size int, strike func(points []int) (reached int))
 			break
 		}
 	}
-	t.Logf("%d points", total)
+	p.checkReach(t, s, total)
 }
 
 func siteOf(rig harness.Rig) site {
@@ -144,20 +163,25 @@ func onWires(t *testing.T, test func(t *testing.T, w *harness.World, s site, p p
 // Among the points is a sender that dies before each message, under a receiver that only waits.
 func TestKillSweep(t *testing.T) {
 	onWires(t, func(t *testing.T, w *harness.World, s site, p part, size int) {
-		everyPoint(t, size, func(points []int) int {
+		noticed := false
+		everyPoint(t, s, p, size, func(points []int) int {
 			b := stage(t, w.Spawn(harness.Options{}), s, s, p, points)
 			b.child.Kill()
 			b.orphan()
 			b.expect(stopwatch.Start(), grace, ncclnet.ErrRemote, errLauncher)
+			noticed = noticed || slices.ContainsFunc(b.jobs, func(j *job) bool { return errors.Is(j.err(), ncclnet.ErrRemote) })
 			return b.reached()
 		})
+		if !noticed {
+			t.Error("no rank has noticed a death")
+		}
 	})
 }
 
 func TestPauseSweep(t *testing.T) {
 	onWires(t, func(t *testing.T, w *harness.World, s site, p part, size int) {
 		child := w.Spawn(harness.Options{})
-		everyPoint(t, size, func(points []int) int {
+		everyPoint(t, s, p, size, func(points []int) int {
 			b := stage(t, child, s, s, p, points)
 			child.Pause()
 			time.Sleep(20 * time.Millisecond)
@@ -181,7 +205,7 @@ func (b *batch) resume() {
 func TestAbortSweep(t *testing.T) {
 	onWires(t, func(t *testing.T, w *harness.World, s site, p part, size int) {
 		child := w.Spawn(harness.Options{})
-		everyPoint(t, size, func(points []int) int {
+		everyPoint(t, s, p, size, func(points []int) int {
 			b := stage(t, child, s, s, p, points)
 			child.Pause()
 			for _, j := range b.jobs {

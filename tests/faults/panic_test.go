@@ -19,6 +19,7 @@ func TestPanicSweep(t *testing.T) {
 		s = s.with("NCCL_SOCKET_NTHREADS", "1").with("NCCL_NSOCKS_PERTHREAD", "2").with("NCCL_KEEL_STAT", "0")
 		for _, p := range parts {
 			t.Run(p.name, func(t *testing.T) {
+				reported := false
 				for n := 1; ; n++ {
 					j, c := newJob(s, 2), &countdown{left: n}
 					victim := j.ranks[p.rank]
@@ -32,10 +33,14 @@ func TestPanicSweep(t *testing.T) {
 					}
 					if j.run(fmt.Sprint(t.Name(), ": point ", n), p.life); c.hit == "" {
 						must(t, j.err())
-						t.Logf("%d points", n-1)
+						p.checkReach(t, s, n-1)
+						if !reported {
+							t.Error("no panic was reported")
+						}
 						return
 					}
 					said := fmt.Sprint(victim.err, victim.warnings)
+					reported = reported || strings.Contains(said, mark)
 					if errors.Is(j.err(), errCorrupt) || j.err() != nil && !strings.Contains(said, mark) ||
 						victim.err != nil && !errors.Is(victim.err, ncclnet.ErrInternal) && !errors.Is(victim.err, ncclnet.ErrRemote) {
 						t.Errorf("point %d (%s): %v", n, c.hit, j.err())

@@ -10,6 +10,7 @@ import (
 	"go.uber.org/goleak"
 
 	"keel/internal/errs"
+	"keel/tests/seed"
 )
 
 func TestFaultSweep(t *testing.T) {
@@ -20,12 +21,13 @@ func TestFaultSweep(t *testing.T) {
 			life
 			site
 			victims []int
+			least   reaches
 		}{
-			{connection, s.with("NCCL_SOCKET_NTHREADS", "1").with("NCCL_NSOCKS_PERTHREAD", "2"), []int{0, 1}},
-			{group, s, []int{1}},
-			{library, s, []int{0}},
+			{connection, s.with("NCCL_SOCKET_NTHREADS", "1").with("NCCL_NSOCKS_PERTHREAD", "2"), []int{0, 1}, reaches{10, 30, 4}},
+			{group, s, []int{1}, reaches{35, 75, 18}},
+			{library, s, []int{0}, reaches{30, 95, 28}},
 		} {
-			for _, f := range faultsOf(s, c.victims...) {
+			for _, f := range faultsOf(s, c.least, c.victims...) {
 				t.Run(c.life.name+"/"+f.name, func(t *testing.T) {
 					points := sweep(t, c.site, c.life, f)
 					t.Logf("%d points", points)
@@ -38,7 +40,8 @@ func TestFaultSweep(t *testing.T) {
 	fmt.Printf("fault sweep: %d points\n", total)
 }
 
-// sweep fails the Nth call for every N, until a life ends before its Nth.
+// sweep fails the Nth call for every N, until a life ends before its Nth. With -short,
+// only a sample of the points also fails from then on, or is followed by a new life.
 func sweep(t *testing.T, s site, l life, f fault) (points int) {
 	descriptors := count("/proc/self/fd")
 	live := func(what string, j *job) {
@@ -52,7 +55,13 @@ func sweep(t *testing.T, s site, l life, f fault) (points int) {
 	if f.victim == anyone {
 		ranks = 2
 	}
-	for n := 1; ; n++ {
+	firstSample, every := seed.Sample(6)
+	first, step := 1, 1
+	if f.onwards {
+		first, step = firstSample, every
+	}
+	var hits []string
+	for n := first; ; n += step {
 		j := newJob(s, ranks)
 		j.linger = !f.onwards
 		end := f.arm(j, n)
@@ -63,10 +72,15 @@ func sweep(t *testing.T, s site, l life, f fault) (points int) {
 		}
 		if hit == "" {
 			must(t, j.err())
-			return n - 1
+			must(t, f.reach.check(hits, step))
+			return len(hits)
 		}
-		if err := j.judge(f); err != nil {
+		hits = append(hits, hit)
+		if err := errors.Join(judgeOutcome(hit, f.onwards, j.err(), j.logged()), j.judge(f)); err != nil {
 			t.Errorf("point %d (%s): %v\n%v", n, hit, err, j.err())
+		}
+		if (n-firstSample)%every != 0 {
+			continue
 		}
 		next := newJob(s, 2)
 		if live(fmt.Sprint("the life after point ", n), next); next.err() != nil {
@@ -75,7 +89,7 @@ func sweep(t *testing.T, s site, l life, f fault) (points int) {
 	}
 }
 
-// judge checks the errors of a job that met a fault. It may have ridden the fault out.
+// judge checks the errors, if any, of a job that met a fault.
 func (j *job) judge(f fault) error {
 	named := false
 	for _, r := range j.ranks {

@@ -168,7 +168,7 @@ type Fault struct {
 // Tally is what has happened since [Process.Inject].
 type Tally struct {
 	Calls int
-	// Failed names the first call that was made to fail, if any.
+	// Failed describes the first call that was made to fail, if any, as [DescribeCall] does.
 	Failed string
 }
 
@@ -188,7 +188,7 @@ func decide(call string) error {
 		return nil
 	}
 	if f.Failed == "" {
-		f.Failed = call
+		f.Failed = DescribeCall(call)
 	}
 	if f.Errno == 0 {
 		return unix.ENOMEM

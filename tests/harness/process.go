@@ -122,6 +122,12 @@ type Line struct {
 // Log returns what the process has logged during this test. It outlives a killed process.
 func (p *Process) Log() []Line { return p.log.lines() }
 
+// ClearLog forgets what has been logged, read or not. Nothing may be logging meanwhile.
+func (p *Process) ClearLog() {
+	p.world.T.Helper()
+	p.world.Must(p.log.clear())
+}
+
 // Warnings returns the WARN lines that no earlier call returned. One that a test leaves
 // unread fails it, unless it calls [World.AllowWarnings].
 func (p *Process) Warnings() (texts []string) {

@@ -7,12 +7,13 @@ import (
 	"testing"
 	"time"
 
+	"keel/tests/seed"
 	"keel/tests/simnic"
 )
 
 var (
 	schedules = flag.Uint64("schedules", 1000, "how many random schedules to run")
-	firstSeed = flag.Uint64("seed", 1, "the seed of the first random schedule")
+	firstSeed = flag.Uint64("seed", 0, "the seed of the first random schedule, which is the name of its test; 0 for a fresh one")
 )
 
 // mishap does something to a link or a NIC. The last NIC of a host never dies.
@@ -36,22 +37,79 @@ func mishap(st *stream, rng *rand.Rand) {
 	}
 }
 
+// hasPath reports whether some NIC of each host works, and the two reach each other.
+func (s *site) hasPath() bool {
+	for a := range s.nics {
+		for b := range s.nics {
+			if (a == b || !s.rails) && s.nic.Carries(fmt.Sprint("a", a)) && s.nic.Carries(fmt.Sprint("b", b)) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 // A seed fixes the hardware, the traffic and the faults, but not the timing of threads.
 func TestRandomSchedules(t *testing.T) {
-	count, moves := *schedules, uint64(0)
+	count, first := *schedules, *firstSeed
 	if testing.Short() {
-		count /= 10
+		count /= 5
 	}
-	for seed := *firstSeed; seed < *firstSeed+count && !t.Failed(); seed++ {
-		t.Run(fmt.Sprint(seed), func(t *testing.T) { moves += runSchedule(t, seed) })
+	if first == 0 {
+		first = seed.Value()
 	}
-	t.Logf("%d schedules made %d moves", count, moves)
-	if count >= 100 && moves < count/2 {
-		t.Error("too few faults met a connection")
+	var moves, escapes uint64
+	for n := first; n < first+count && !t.Failed(); n++ {
+		t.Run(fmt.Sprint(n), func(t *testing.T) {
+			st := runSchedule(t, n)
+			moves += st.b.report().Recoveries
+			if st.escaped {
+				escapes++
+			}
+		})
+	}
+	t.Logf("%d schedules made %d moves; in %d, traffic went on while a NIC that it had used was dead", count, moves, escapes)
+	if count >= 100 && !t.Failed() && (moves < count/2 || escapes < count/4) {
+		t.Error("too few moves have finished")
 	}
 }
 
-func runSchedule(t *testing.T, seed uint64) (moves uint64) {
+// schedule is a stream under random faults.
+type schedule struct {
+	*stream
+	// outage is how long the stream stalls before links come back. Unless they are flapping,
+	// they do so only when no path is left, so the stream ends only if its moves do.
+	outage   time.Duration
+	flapping bool
+	// escaped says that a message was sent and delivered while a NIC of the first path was dead.
+	escaped bool
+}
+
+// runTo runs the stream until it has reached a point.
+func (sc *schedule) runTo(reached func() bool) {
+	sc.Helper()
+	left, since := sc.left(), time.Now()
+	homeless, unsent := false, 0
+	sc.until("the stream to go on", func() bool {
+		switch {
+		case sc.nic.Carries("a0") && sc.nic.Carries("b0"):
+			homeless = false
+		case !homeless:
+			homeless, unsent = true, len(sc.unsent)
+		case len(sc.unsent)+len(sc.sends) < unsent:
+			sc.escaped = true
+		}
+		if now := time.Now(); sc.left() != left {
+			left, since = sc.left(), now
+		} else if now.Sub(since) > sc.outage && (sc.flapping || !sc.hasPath()) {
+			sc.nic.Heal()
+			since = now
+		}
+		return reached()
+	})
+}
+
+func runSchedule(t *testing.T, seed uint64) *schedule {
 	rng := rand.New(rand.NewPCG(seed, 2))
 	v := variants[rng.IntN(len(variants))]
 	v.nics, v.seed = max(2+rng.IntN(2), v.members[0]), seed*uint64(rng.IntN(2))
@@ -61,25 +119,12 @@ func runSchedule(t *testing.T, seed uint64) (moves uint64) {
 		sh.receives, sh.width, sh.size = 80, 8, 100 // laps the ring of credits
 	}
 	st := newSite(t, v.layout).connect().plan(sh)
+	sc := &schedule{stream: st, outage: time.Duration(1+rng.IntN(10)) * time.Millisecond, flapping: rng.IntN(4) == 0}
 
-	// Links come back when the stream has stalled, since the faults may leave no path.
-	outage := time.Duration(1+rng.IntN(10)) * time.Millisecond
-	left, since := 0, time.Now()
-	runTo := func(reached func() bool) {
-		st.until("the stream to go on", func() bool {
-			if now := time.Now(); st.left() != left {
-				left, since = st.left(), now
-			} else if now.Sub(since) > outage {
-				st.nic.Heal()
-				since = now
-			}
-			return reached()
-		})
-	}
 	point := 0
 	for range 1 + rng.IntN(5) {
 		point = min(point+rng.IntN(sh.receives/3), sh.receives-1)
-		runTo(func() bool { return st.delivered >= point })
+		sc.runTo(func() bool { return st.delivered >= point })
 		mishap(st, rng)
 		if rng.IntN(4) == 0 {
 			extra := st.allocate(4096)
@@ -92,8 +137,8 @@ func runSchedule(t *testing.T, seed uint64) (moves uint64) {
 		during(time.Duration(rng.IntN(2500))*time.Microsecond, st.step)
 		st.abandon(rng.IntN(2) == 0, rng.IntN(2) == 0)
 	} else {
-		runTo(func() bool { return st.left() == 0 })
+		sc.runTo(func() bool { return st.left() == 0 })
 		st.finish()
 	}
-	return st.b.report().Recoveries
+	return sc
 }

@@ -29,8 +29,8 @@ var variants = []variant{
 // sweep arms faults at the nth work request of a stream, for every n at which the first fires.
 func sweep(t *testing.T, v variant, receives int, arm func(s *site, nth int)) {
 	v.nics = 3
-	stride := map[bool]int{false: 1, true: 5}[testing.Short()]
-	for nth, fired := 1, true; fired; nth += stride {
+	for nth, fired := 1, true; fired; nth++ {
+		fired = false // -run may leave the point out
 		passed := t.Run(fmt.Sprint(nth), func(t *testing.T) {
 			st := newSite(t, v.layout).connect().plan(shape{seed: 1, receives: receives, width: v.width, depth: 4})
 			arm(st.site, nth)
@@ -73,14 +73,16 @@ func TestSecondCutDuringRecovery(t *testing.T) {
 		t.Run(v.name, func(t *testing.T) {
 			v.nics = 3
 			for nth, faults := 1, 2; faults == 2; nth++ {
+				faults = 0 // -run may leave the point out
 				passed := t.Run(fmt.Sprint(nth), func(t *testing.T) {
 					st := newSite(t, v.layout).connect().plan(shape{seed: 1, receives: 4, width: v.width})
 					st.nic.Cut(simnic.Cut{Nth: 3, AckOnly: true})
 					st.nic.Cut(simnic.Cut{Nth: 3 + nth, AckOnly: nth%2 == 0, AtTarget: nth%3 == 0, PortDown: nth%5 < 2})
 					st.finish()
 					faults = st.nic.Counters().Faults
+					st.assert(faults == 2 || nth > 2, "the second cut never fired")
 				})
-				if !passed || testing.Short() && nth == 8 {
+				if !passed {
 					return
 				}
 			}

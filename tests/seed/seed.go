@@ -52,3 +52,12 @@ func set(name, value string) {
 		panic(err)
 	}
 }
+
+// Sample returns where a sweep over points 1, 2, 3... starts, and its step. With -short it takes
+// one point in every so many, and other ones on each run. Otherwise it takes them all.
+func Sample(every int) (first, step int) {
+	if !testing.Short() {
+		return 1, 1
+	}
+	return 1 + int(Value()%uint64(every)), every
+}

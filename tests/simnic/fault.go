@@ -64,7 +64,7 @@ func (n *NIC) Cut(c Cut) {
 }
 
 // Fired describes the first armed fault that has fired since the last reset,
-// such as "ibv_create_qp". A sweep is over when none has.
+// such as "ibv_create_qp" or "error completion on sim0, for 64 bytes". A sweep is over when none has.
 func (n *NIC) Fired() (what string, ok bool) {
 	var text [C.SIMNIC_TEXT]C.char
 	ok = bool(C.call_fired(n.lib, &text[0]))
@@ -89,6 +89,9 @@ func (n *NIC) PortUp(device string, port int) { n.flip(device, port, C.SIMNIC_PO
 func (n *NIC) Blackhole(device string, port int, on bool) {
 	n.flip(device, port, C.SIMNIC_BLACKHOLE, on)
 }
+
+// Carries reports whether a device is alive, and has a port that is up and no blackhole.
+func (n *NIC) Carries(device string) bool { return bool(C.call_carries(n.lib, cName(device))) }
 
 // Heal ends every blackhole and brings every port up.
 func (n *NIC) Heal() {

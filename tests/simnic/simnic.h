@@ -93,6 +93,8 @@ enum simnic_switch { SIMNIC_PORT_DOWN, SIMNIC_BLACKHOLE, SIMNIC_HOLD };
 // Port 0 means every port of the device, and the empty name every device.
 int simnic_switch(const char *device, int port, enum simnic_switch which, bool on);
 int simnic_set_gid(const char *device, int port, int index, const struct simnic_gid *gid);
+// Whether some port of the device is up and no blackhole, and the device is alive.
+bool simnic_carries(const char *device);
 int simnic_kill_device(const char *device);
 int simnic_hold_qp(uint32_t number, bool on);
 // Each of these two shows only as an asynchronous event. Both take the number of a queue pair.

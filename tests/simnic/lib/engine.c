@@ -106,7 +106,7 @@ static uint64_t step(struct shard *shard, struct qp *qp, uint64_t now) {
   if (!work->counted) {
     work->counted = true;
     struct simnic_wr_fault fault = {0};
-    if (wr_fault(qp->device, &fault)) {
+    if (wr_fault(qp->device, length_of(&work->wr), &fault)) {
       if (fault.loss == SIMNIC_NO_LOSS) return finish(shard, qp, fault.status);
       cut(shard, qp, peer, path == PATH_OPEN, &fault);
       return FINISHED;

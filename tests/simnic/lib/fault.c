@@ -28,9 +28,12 @@ void violation(const char *rule, const char *format, ...) {
   spin_unlock(&record_lock);
 }
 
-static void record_fault(const char *what, const char *where) {
+__attribute__((format(printf, 1, 2))) static void record_fault(const char *format, ...) {
   spin_lock(&record_lock);
-  if (!faults++) snprintf(first_fault, sizeof first_fault, "%s%s", what, where);
+  va_list args;
+  va_start(args, format);
+  if (!faults++) vsnprintf(first_fault, sizeof first_fault, format, args);
+  va_end(args);
   spin_unlock(&record_lock);
 }
 
@@ -38,7 +41,7 @@ __attribute__((cold, noinline)) static int count_call(const char *call) {
   if (failing.only[0] && strcmp(failing.only, call)) return 0;
   uint64_t seen = ++calls_seen;
   if (seen < failing.nth || (seen > failing.nth && !failing.onwards)) return 0;
-  record_fault(call, "");
+  record_fault("%s", call);
   return failing.error;
 }
 
@@ -79,7 +82,7 @@ bool wr_faults_armed(void) {
   return false;
 }
 
-bool wr_fault(const struct device *device, struct simnic_wr_fault *out) {
+bool wr_fault(const struct device *device, uint32_t size, struct simnic_wr_fault *out) {
   bool met = false;
   for (struct simnic_wr_fault *fault = wr_faults; fault < wr_faults + WR_FAULTS; fault++) {
     if (!fault->nth || (fault->device[0] && strcmp(fault->device, device->is.name))) continue;
@@ -87,7 +90,7 @@ bool wr_fault(const struct device *device, struct simnic_wr_fault *out) {
     if ((met && fault->nth == 1) || --fault->nth) continue;
     met = true;
     *out = *fault;
-    record_fault(fault->loss == SIMNIC_NO_LOSS ? "error completion on " : "cut under a request from ", device->is.name);
+    record_fault("%s %s, for %u bytes", fault->loss == SIMNIC_NO_LOSS ? "error completion on" : "cut under a request from", device->is.name, size);
   }
   return met;
 }

@@ -8,7 +8,8 @@
 enum { LINE = 128, WIDE = 16, WORD = 8 };
 
 // Programs that poll a flag behind its data rely on this order, which memcpy does not promise.
-void land(char *to, const char *from, size_t size) {
+// Like a NIC, it is hidden from ThreadSanitizer: memory that is polled is written without a lock.
+__attribute__((no_sanitize("thread"))) void land(char *to, const char *from, size_t size) {
   size_t at = 0;
   for (; at + WIDE <= size; at += WIDE) {
     atomic_thread_fence(memory_order_release);

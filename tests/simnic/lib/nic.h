@@ -299,7 +299,7 @@ int release_fault(const char *call);
 int poll_fault(void);
 bool wr_faults_armed(void);
 // Counts a request, and returns the fault that it meets, if any.
-bool wr_fault(const struct device *device, struct simnic_wr_fault *out);
+bool wr_fault(const struct device *device, uint32_t size, struct simnic_wr_fault *out);
 void flip_port(struct device *device, int number, enum simnic_switch which, bool on);
 
 #endif

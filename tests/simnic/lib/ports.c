@@ -38,6 +38,14 @@ int simnic_set_gid(const char *name, int number, int index, const struct simnic_
   return 0;
 }
 
+bool simnic_carries(const char *name) {
+  EXCLUSIVE;
+  const struct device *device = device_named(name);
+  for (int i = 0; device && !device->dead && i < device->is.ports; i++)
+    if (!device->ports[i].is.down && !device->ports[i].blackhole) return true;
+  return false;
+}
+
 int simnic_kill_device(const char *name) {
   EXCLUSIVE;
   struct device *device = device_named(name);
