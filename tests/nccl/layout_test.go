@@ -14,12 +14,13 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"keel/include"
+	"keel/tests/nccl/debuginfo"
 )
 
 // retired lists the types of older releases that NCCL 2.32 no longer has.
 var retired = []string{"ncclGin_v11_t", "ncclGin_v12_t"}
 
-func headers(t *testing.T) *declarations {
+func headers(t *testing.T) *debuginfo.Declarations {
 	t.Helper()
 	names, err := fs.Glob(include.Headers, "*.h")
 	if err != nil {
@@ -29,7 +30,7 @@ func headers(t *testing.T) *declarations {
 	for _, name := range names {
 		args = append(args, "-include", name)
 	}
-	d, err := readDeclarations(compile(t, args...))
+	d, err := debuginfo.Read(compile(t, args...))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -68,16 +69,16 @@ func shape(typ dwarf.Type) string {
 
 func TestTypesMatchTheLibrary(t *testing.T) {
 	theirs, ours := library(t), headers(t)
-	if _, ok := ours.types["ncclRma_v16_t"]; !ok {
+	if _, ok := ours.Types["ncclRma_v16_t"]; !ok {
 		t.Fatal("the compiler described none of the headers' tables")
 	}
-	for _, name := range slices.Sorted(maps.Keys(ours.types)) {
+	for _, name := range slices.Sorted(maps.Keys(ours.Types)) {
 		t.Run(name, func(t *testing.T) {
-			mine := ours.typeOf(t, name)
-			if _, ok := theirs.types[name]; !ok && (slices.Contains(retired, name) || describedAs(theirs, mine)) {
+			mine := typeOf(t, ours, name)
+			if _, ok := theirs.Types[name]; !ok && (slices.Contains(retired, name) || describedAs(theirs, mine)) {
 				return
 			}
-			if diff := cmp.Diff(shape(theirs.typeOf(t, name)), shape(mine)); diff != "" {
+			if diff := cmp.Diff(shape(typeOf(t, theirs, name)), shape(mine)); diff != "" {
 				t.Errorf("-libnccl +include:\n%s", diff)
 			}
 		})
@@ -86,20 +87,20 @@ func TestTypesMatchTheLibrary(t *testing.T) {
 
 // describedAs reports whether the library has typ under another name. Compilers leave out
 // the names that no code uses, but keep an enum's constants and what an alias stands for.
-func describedAs(theirs *declarations, typ dwarf.Type) bool {
+func describedAs(theirs *debuginfo.Declarations, typ dwarf.Type) bool {
 	switch target := typ.(*dwarf.TypedefType).Type.(type) {
 	case *dwarf.EnumType:
 		return true
 	case *dwarf.TypedefType:
-		_, ok := theirs.types[target.Name]
+		_, ok := theirs.Types[target.Name]
 		return ok
 	}
 	return false
 }
 
 func TestConstantsMatchTheLibrary(t *testing.T) {
-	theirs := library(t).constants
-	for name, value := range headers(t).constants {
+	theirs := library(t).Constants
+	for name, value := range headers(t).Constants {
 		if want, ok := theirs[name]; !ok {
 			t.Errorf("libnccl has no %s", name)
 		} else if value != want {

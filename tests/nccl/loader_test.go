@@ -15,8 +15,11 @@ import (
 )
 
 func buildLoader(t *testing.T) string {
-	d := library(t)
-	args := []string{"testdata/loader.c", "builtin/builtin.c", "-ldl", fmt.Sprint("-DCOMM_SIZE=", d.sizeOf(t, "ncclComm"))}
+	comm, err := library(t).Layout("ncclComm")
+	if err != nil {
+		t.Fatal(err)
+	}
+	args := []string{"testdata/loader.c", "builtin/builtin.c", "-ldl", fmt.Sprint("-DCOMM_SIZE=", comm.Size)}
 	for macro, path := range map[string]string{
 		"TRAFFIC_CLASS": "config.trafficClass",
 		"NET":           "ncclNet",
@@ -24,7 +27,11 @@ func buildLoader(t *testing.T) string {
 		"RMA":           "rmaState.rmaProxyState.ncclRma",
 		"RMA_VERSION":   "rmaState.rmaProxyState.rmaVersion",
 	} {
-		args = append(args, fmt.Sprintf("-DCOMM_%s=%d", macro, d.offsetOf(t, "ncclComm", path)))
+		member, ok := comm.Members[path]
+		if !ok {
+			t.Fatalf("libnccl's ncclComm has no member %s", path)
+		}
+		args = append(args, fmt.Sprintf("-DCOMM_%s=%d", macro, member.Offset()))
 	}
 	return compile(t, args...)
 }
