@@ -101,6 +101,7 @@ lint: deps ## golangci-lint, which includes gofmt and go vet
 	$(LINTER) run --allow-parallel-runners
 
 include build/install.mk
+include build/nccl.mk
 
 clean: ## remove what the build made
 	rm -rf build/bin build/deps build/lib build/out

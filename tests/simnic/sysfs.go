@@ -29,10 +29,17 @@ func (c *Config) writeSysfs() (err error) {
 	if c.Peermem {
 		write("module/nvidia_peermem/version", "1.0")
 	}
+	linked := map[string]bool{}
 	for _, d := range c.Devices {
 		pci := filepath.Join("devices", d.PCI)
 		dir := filepath.Join(pci, "infiniband", d.Name)
 		write(pci+"/numa_node", "0")
+		// NCCL takes a NIC for a PCI device only by this link. Two devices can share a function.
+		if !linked[pci] {
+			write("bus/pci/uevent", "")
+			link(pci+"/subsystem", filepath.Join(c.Sysfs, "bus/pci"))
+			linked[pci] = true
+		}
 		link(dir+"/device", "../..")
 		link("class/infiniband/"+d.Name, "../../"+dir)
 		for i, p := range d.Ports {
