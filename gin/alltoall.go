@@ -77,7 +77,7 @@ func (s *side) block(rank int) []byte { return s.bytes[s.blocks[rank].Offset:][:
 // as long as the Alltoall lives, and is open to peers only if they access it.
 //
 // Every rank starts a context's exchanges, and calls its Fence, in the same order. An
-// exchange advances only inside calls on its context, which a [Group.Barrier] is not.
+// exchange advances inside calls on its context, and inside any call of the group that waits.
 type Alltoall struct {
 	context       *Context
 	options       AlltoallOptions
@@ -163,7 +163,7 @@ func (a *Alltoall) Start() error {
 	switch {
 	case a.closed || a.context.closed:
 		return errs.Usage.Errorf("the alltoall or its context has been closed")
-	case a.run != nil && !a.run.done:
+	case a.run != nil && !a.run.done.Load():
 		return errs.Usage.Errorf("the alltoall is still running")
 	}
 	err := a.invalid
@@ -182,8 +182,8 @@ func (a *Alltoall) Test() (done bool, err error) {
 	if a.run == nil {
 		return false, errs.Usage.Errorf("the alltoall has not been started")
 	}
-	if !a.run.done {
-		if err := a.context.Progress(); err != nil || !a.run.done {
+	if !a.run.done.Load() {
+		if err := a.context.Progress(); err != nil || !a.run.done.Load() {
 			return false, err
 		}
 	}
@@ -213,17 +213,17 @@ func (a *Alltoall) Close(ctx context.Context) (err error) {
 		return nil
 	}
 	a.Cancel()
-	if a.closed = true; a.run != nil && !a.run.done && !a.context.closed {
+	if a.closed = true; a.run != nil && !a.run.done.Load() && !a.context.closed {
 		start := clock.Now()
 		bounded, cancel := a.context.group.deadline(ctx, 0)
 		defer cancel()
-		_ = a.context.group.spin(context.WithoutCancel(ctx), func() (bool, error) {
+		_ = a.context.wait(context.WithoutCancel(ctx), func() (bool, error) {
 			err = errs.Join(err, a.context.Progress())
-			if !a.run.done && bounded.Err() != nil && clock.Since(start) > closeGrace {
+			if !a.run.done.Load() && bounded.Err() != nil && clock.Since(start) > closeGrace {
 				err = errs.Join(fmt.Errorf("rank %d has not let go of an alltoall's buffers: %w", a.context.mail.awaited(), context.Cause(bounded)), err)
 				return true, nil
 			}
-			return a.run.done || a.context.closed, nil
+			return a.run.done.Load() || a.context.closed, nil
 		})
 	}
 	return errs.Join(err, a.detach())

@@ -2,6 +2,8 @@ package gin
 
 import (
 	"context"
+	"sync"
+	"sync/atomic"
 
 	"keel/internal/errs"
 	"keel/internal/ledger"
@@ -11,21 +13,32 @@ import (
 //
 // Its operations return once they are under way, and have finished after [Context.Flush]
 // or [Context.Fence], which also report their failures. They wait only while the
-// rank's queue is full; one behind many others may not leave before the context's
-// next progress. To follow a single operation, use a [Request].
+// rank's queue is full, and go on whatever the caller does next. To follow a single
+// operation, use a [Request].
 type Context struct {
 	group *Group
 	gate  *Gate
+
+	// These spare those who assist the context from taking its lock; see assist.go.
+	// waiters counts the calls that are waiting on it.
+	waiters               atomic.Int32
+	operating, exchanging atomic.Bool
+
+	// mu guards the rest, and makes its holder the thread that drives the gate. It is not
+	// held during a callback, nor while a window is closed. The caller may read closed without it.
+	mu    sync.Mutex
 	peers []peer
-	// busy is the peers with unfinished transfers, and finished the transfers whose
-	// end is yet to be told.
-	busy     []*peer
-	finished transfers
-	spare    *transfer
+	// busy is the peers with unfinished transfers.
+	busy []*peer
+	// finished is the transfers whose end is yet to be told. Those of requests move on
+	// to due, since only the caller may tell them.
+	finished, due transfers
+	spare         *transfer
 	// held counts the transfers and requests that the ledger has.
-	held   int
-	mail   mailbox
-	closed bool
+	held int
+	mail mailbox
+	// attended is set by each call of Progress.
+	attended, closed bool
 }
 
 // ContextOptions adjust a context. The zero ContextOptions are valid.
@@ -45,13 +58,31 @@ func (g *Group) NewContext(ctx context.Context, o ContextOptions) (*Context, err
 	c := &Context{group: g, gate: x, peers: make([]peer, g.size)}
 	// The group may close the gate without this context being asked.
 	x.undo.Do(func() {
+		g.removeContext(c)
+		c.mu.Lock()
+		defer c.mu.Unlock()
 		c.count(-c.held)
-		c.closed, c.peers, c.busy, c.finished, c.spare = true, nil, nil, transfers{}, nil
+		c.closed, c.peers, c.busy, c.spare = true, nil, nil, nil
+		c.finished, c.due = transfers{}, transfers{}
 	})
 	if err := c.mail.open(ctx, c); err != nil {
 		return nil, errs.Join(err, c.Close())
 	}
+	g.addContext(c)
 	return c, nil
+}
+
+func (c *Context) locked(f func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	f()
+}
+
+// holds returns what a condition on the guarded fields says.
+func (c *Context) holds(condition func() bool) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return condition()
 }
 
 func (c *Context) count(n int) {
@@ -83,21 +114,41 @@ func (c *Context) Accumulate(ctx context.Context, rank int, to Word, value uint6
 
 // do holds the caller back while earlier operations are parked, which keeps memory flat.
 func (c *Context) do(ctx context.Context, o operation) error {
-	if !c.closed && o.rank >= 0 && o.rank < len(c.peers) && c.peers[o.rank].parked.first != nil {
-		p := &c.peers[o.rank]
-		if err := c.until(ctx, func() bool { return p.parked.first == nil }); err != nil {
-			return err
-		}
+	if full, err := c.postUnlessFull(&o); !full {
+		return err
 	}
+	p := &c.peers[o.rank]
+	if err := c.until(ctx, func() bool { return p.parked.first == nil }); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	_, err := c.post(&o)
 	return err
 }
 
-// until makes progress until done holds.
+func (c *Context) postUnlessFull(o *operation) (full bool, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if o.rank >= 0 && o.rank < len(c.peers) && c.peers[o.rank].parked.first != nil {
+		return true, nil
+	}
+	_, err = c.post(o)
+	return false, err
+}
+
+// wait repeats check, which is to make progress on the context.
+func (c *Context) wait(ctx context.Context, check func() (bool, error)) error {
+	c.waiters.Add(1)
+	defer c.waiters.Add(-1)
+	return c.group.spin(ctx, c.group.assisting(ctx, check))
+}
+
+// until makes progress until done, which is called with the lock, holds.
 func (c *Context) until(ctx context.Context, done func() bool) error {
-	return c.group.spin(ctx, func() (bool, error) {
+	return c.wait(ctx, func() (bool, error) {
 		err := c.Progress()
-		return err == nil && done(), err
+		return err == nil && c.holds(done), err
 	})
 }
 
@@ -111,11 +162,13 @@ func (c *Context) Flush(ctx context.Context, rank int) error {
 		return errs.Argument.Errorf("rank %d; the group has %d ranks", rank, len(c.peers))
 	}
 	p := &c.peers[rank]
-	if p.unfinished > 0 {
+	if c.holds(func() bool { return p.unfinished > 0 }) {
 		if err := c.until(ctx, func() bool { return p.unfinished == 0 }); err != nil {
 			return err
 		}
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	err := p.err
 	p.err = nil
 	return err
@@ -142,7 +195,7 @@ func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (
 	if err != nil {
 		return 0, err
 	}
-	err = c.group.spin(ctx, func() (bool, error) {
+	err = c.wait(ctx, func() (bool, error) {
 		// Looking at the failure first lets a signal count that came just before it.
 		failure := c.group.Err()
 		if value = word.Load(); value >= atLeast {

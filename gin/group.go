@@ -60,11 +60,18 @@ type Group struct {
 	// life ends when the group fails or is closed, with that as its cause.
 	life context.Context
 	end  context.CancelCauseFunc
+	// open ends only when it is closed.
+	open  context.Context
+	close context.CancelFunc
+
+	// contexts is replaced under mu, and posted raised when one of them gets work.
+	contexts atomic.Pointer[[]*Context]
+	posted   task.Signal
 
 	// left is set, by rank, for a neighbour that has closed the group.
 	left []atomic.Bool
 
-	// mu is taken before any gate's lock.
+	// mu is taken after a context's lock, and before any gate's.
 	mu      sync.Mutex
 	gates   map[*Gate]struct{}
 	windows map[*Window]struct{}
@@ -84,6 +91,8 @@ func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles
 	in := net.Internals()
 	g := &Group{rank: rank, size: len(handles), in: in, team: rand.Uint64(), gates: map[*Gate]struct{}{}, windows: map[*Window]struct{}{}}
 	g.life, g.end = context.WithCancelCause(context.Background())
+	g.open, g.close = context.WithCancel(context.Background())
+	g.posted = task.NewSignal()
 	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { _ = g.fail(g.rank, err) }}
 	g.links, g.left = make([]link, bits.Len(uint(g.size-1))), make([]atomic.Bool, g.size)
 	if err = g.connect(ctx, net, l, handles); err == nil {
@@ -228,6 +237,7 @@ func (g *Group) Close() (err error) {
 	again := g.closed
 	g.closed = true
 	g.end(errClosed)
+	g.close()
 	gates, windows := slices.Collect(maps.Keys(g.gates)), slices.Collect(maps.Keys(g.windows))
 	g.mu.Unlock()
 	if again {

@@ -45,7 +45,8 @@ func (m *mailbox) invite(r *run, peer int) {
 	d := descriptor{send: uint64(r.send.blocks[peer].Size), receive: uint64(r.receive.blocks[peer].Size), algorithm: uint64(r.options.Algorithm)}
 	if shared, _ := r.sides(); shared.blocks[peer].Size > 0 {
 		if err := m.context.group.owns(shared.window); err != nil {
-			r.cancelled, r.err = true, cmp.Or(r.err, err)
+			r.cancelled = true
+			r.fail(err)
 			return
 		}
 		own := shared.window.c.On(me)
@@ -78,7 +79,7 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 	case l.err != nil:
 		// The peer cannot be told through the mailbox, so it hears through the group.
 		// Cutting the way to it also keeps it from the buffers.
-		r.err = cmp.Or(r.err, l.err)
+		r.fail(l.err)
 		_ = m.context.group.blame(peer, l.err)
 		m.context.gate.abandon(peer, l.err)
 		return l.pending == 0
@@ -86,7 +87,8 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		return l.pending == 0 && m.withdraw(r, peer, heard || cancelled)
 	case l.served:
 	case cancelled:
-		l.served, r.err = true, cmp.Or(r.err, cancelledBy(peer))
+		l.served = true
+		r.fail(cancelledBy(peer))
 	case ready && m.moving < r.options.MaxInFlight:
 		l.served = true
 		m.serve(r, peer)
@@ -99,7 +101,7 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		return false
 	}
 	if !heard {
-		r.err = cmp.Or(r.err, cancelledBy(peer))
+		r.fail(cancelledBy(peer))
 	}
 	return true
 }
@@ -131,7 +133,8 @@ func (m *mailbox) serve(r *run, peer int) {
 	case mine.algorithm != theirs.algorithm || theirs.block.Size != size:
 		err = errs.Usage.Errorf("rank %d exchanges by %s and rank %d by %s", me, r.options.Algorithm, peer, Algorithm(theirs.algorithm))
 	}
-	if r.err = cmp.Or(r.err, err); err != nil || theirs.block.Size == 0 {
+	r.fail(err)
+	if err != nil || theirs.block.Size == 0 {
 		return
 	}
 	*m.blocks.c.On(peer) = theirs.block

@@ -1,7 +1,6 @@
 package gin
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -59,11 +58,19 @@ type run struct {
 	number           uint64
 	begun, cancelled bool
 	// done says that the buffers are free. A cancelled run may still have peers to tell.
-	done bool
+	// Once it is set, the caller reads err without the lock.
+	done atomic.Bool
 	err  error
 }
 
-// mailbox runs a context's exchanges.
+// fail keeps the first error.
+func (r *run) fail(err error) {
+	if r.err == nil {
+		r.err = err
+	}
+}
+
+// mailbox runs a context's exchanges. The context's lock guards it and its runs.
 type mailbox struct {
 	context *Context
 	boxes   []box
@@ -102,22 +109,32 @@ func (m *mailbox) close() (err error) {
 
 // start queues a run, which with an error only tells the peers that it is off.
 func (m *mailbox) start(a *Alltoall, err error) *run {
+	m.context.mu.Lock()
+	defer m.context.mu.Unlock()
+	m.context.exchanging.Store(true)
 	m.started++
-	r := &run{Alltoall: a, number: m.started, cancelled: err != nil, done: err != nil, err: err}
+	r := &run{Alltoall: a, number: m.started, cancelled: err != nil, err: err}
+	r.done.Store(err != nil)
 	m.runs = append(m.runs, r)
 	m.advance()
 	return r
 }
 
 func (m *mailbox) cancel(r *run, cause error) {
-	if !r.done && !r.cancelled {
-		r.cancelled, r.done, r.err = true, !r.begun, cmp.Or(r.err, cause)
+	m.context.mu.Lock()
+	defer m.context.mu.Unlock()
+	if !r.done.Load() && !r.cancelled {
+		r.cancelled = true
+		r.fail(cause)
+		r.done.Store(!r.begun)
 		m.advance()
 	}
 }
 
 // awaited returns a rank that the exchange in progress is waiting for.
 func (m *mailbox) awaited() int {
+	m.context.mu.Lock()
+	defer m.context.mu.Unlock()
 	if len(m.unfinished) == 0 {
 		return m.context.group.rank
 	}
@@ -128,7 +145,7 @@ func (m *mailbox) awaited() int {
 func (m *mailbox) wait(ctx context.Context, check func() (bool, error)) error {
 	bounded, cancel := m.context.group.deadline(ctx, 0)
 	defer cancel()
-	err := m.context.group.spin(bounded, check)
+	err := m.context.wait(bounded, check)
 	if ctx.Err() == nil && bounded.Err() != nil && errors.Is(err, context.Cause(bounded)) {
 		return &RankError{Rank: m.awaited(), Err: err}
 	}
@@ -137,16 +154,16 @@ func (m *mailbox) wait(ctx context.Context, check func() (bool, error)) error {
 
 // drain waits until no peer needs this rank's progress.
 func (m *mailbox) drain(ctx context.Context) error {
-	if len(m.runs) == 0 {
+	if !m.context.exchanging.Load() {
 		return nil
 	}
 	return m.wait(ctx, func() (bool, error) {
 		err := m.context.Progress()
-		return len(m.runs) == 0, err
+		return !m.context.exchanging.Load(), err
 	})
 }
 
-// advance takes the exchanges as far as they can go now.
+// advance takes the exchanges as far as they can go now. It needs the lock.
 func (m *mailbox) advance() {
 	for len(m.runs) > 0 {
 		r := m.runs[0]
@@ -163,7 +180,9 @@ func (m *mailbox) advance() {
 		if m.unfinished = left; len(left) > 0 {
 			return
 		}
-		r.done, m.runs[0], m.runs = true, nil, m.runs[1:]
+		r.done.Store(true)
+		m.runs[0], m.runs = nil, m.runs[1:]
+		m.context.exchanging.Store(len(m.runs) > 0)
 	}
 }
 

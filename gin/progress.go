@@ -61,6 +61,7 @@ type peer struct {
 }
 
 // post checks an operation and starts it. Whatever goes wrong later is told from Progress.
+// It needs the lock, as does all that follows unless it says otherwise.
 func (c *Context) post(o *operation) (*transfer, error) {
 	if c.closed {
 		return nil, errContextClosed
@@ -80,6 +81,10 @@ func (c *Context) post(o *operation) (*transfer, error) {
 	}
 	p.parked.push(t)
 	c.issue(p)
+	if !c.operating.Load() {
+		c.operating.Store(true)
+		c.group.posted.Raise()
+	}
 	return t, nil
 }
 
@@ -138,14 +143,11 @@ func (c *Context) reap(p *peer) {
 	}
 }
 
-// Progress advances the context's operations and exchanges, and runs the callbacks
-// that are due. It returns the first callback's error, as an [OpError], and leaves
-// the rest for the next call. Every call that waits on a context makes progress.
-func (c *Context) Progress() error {
-	if c.closed {
-		return errContextClosed
-	}
-	if err := c.gate.Gate.Progress(); err != nil {
+// advance moves the operations on, and reports whether a fragment has finished.
+func (c *Context) advance() (moved bool) {
+	g := c.gate.Gate
+	before := g.Returned.Load()
+	if err := g.Progress(); err != nil {
 		for rank := range c.peers {
 			c.gate.abandon(rank, err)
 		}
@@ -156,46 +158,95 @@ func (c *Context) Progress() error {
 		p.listed = p.oldest < len(p.fragments) || p.parked.first != nil
 		return !p.listed
 	})
-	// What a callback posts may fail at once; that is for the next call to tell.
-	for due := c.held; due > 0 && c.finished.first != nil; due-- {
-		if err := c.tell(c.finished.pop()); err != nil {
-			return err
+	for c.finished.first != nil {
+		if t := c.finished.pop(); t.request != nil {
+			c.due.push(t)
+		} else {
+			c.tell(t)
+		}
+	}
+	if len(c.busy) == 0 && c.operating.Load() {
+		c.operating.Store(false)
+	}
+	return g.Returned.Load() != before
+}
+
+// Progress advances the context's operations and exchanges, and runs the callbacks
+// that are due. It returns the first callback's error, as an [OpError], and leaves
+// the rest for the next call. Every call that waits on a context makes progress.
+func (c *Context) Progress() error {
+	if c.closed {
+		return errContextClosed
+	}
+	// The count leaves what callbacks post to the next call, even if it has finished by then.
+	for range c.attend() {
+		end, ok := c.takeDue()
+		if !ok {
+			break
+		} else if end.callback == nil {
+			continue
+		}
+		// This may release or reuse the request, or close the context.
+		if err := end.callback(end.request, end.request.err); err != nil {
+			return &OpError{end.kind, end.rank, err}
 		}
 	}
 	if c.closed {
 		return errContextClosed
 	}
-	c.mail.advance()
 	return nil
 }
 
-// tell frees a transfer and reports its end. The callback comes last, because it
-// may release or reuse the request, or close the context.
-func (c *Context) tell(t *transfer) error {
-	kind, rank, request, leg, err := t.kind, t.rank, t.request, t.leg, t.err
+// attend takes the lock to advance everything, and returns at least the number of
+// requests that have finished.
+func (c *Context) attend() (due int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.attended = true
+	c.advance()
+	c.mail.advance()
+	if c.due.first == nil {
+		return 0
+	}
+	return c.held
+}
+
+// takeDue takes the lock to tell the oldest request that has finished, if there is one.
+func (c *Context) takeDue() (end outcome, ok bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.due.first == nil {
+		return end, false
+	}
+	return c.tell(c.due.pop()), true
+}
+
+// outcome is a callback that is to be run, if there is one.
+type outcome struct {
+	callback Callback
+	request  *Request
+	kind     Kind
+	rank     int
+}
+
+// tell frees a transfer and records its end.
+func (c *Context) tell(t *transfer) outcome {
+	end, leg, err := outcome{request: t.request, kind: t.kind, rank: t.rank}, t.leg, t.err
 	*t = transfer{next: c.spare}
 	c.spare = t
 	c.count(-1)
 	if err != nil {
-		err = &OpError{kind, rank, err}
+		err = &OpError{end.kind, end.rank, err}
 	}
-	p := &c.peers[rank]
-	if p.unfinished--; leg != nil {
+	p := &c.peers[end.rank]
+	p.unfinished--
+	if leg != nil {
 		leg.finish(err)
-		return nil
-	}
-	if p.err == nil {
+	} else if p.err == nil {
 		p.err = err
 	}
-	if request == nil {
-		return nil
+	if r := end.request; r != nil {
+		r.transfer, r.err, end.callback = nil, err, r.callback
 	}
-	callback := request.callback
-	if request.transfer, request.err = nil, err; callback == nil {
-		return nil
-	}
-	if err := callback(request, err); err != nil {
-		return &OpError{kind, rank, err}
-	}
-	return nil
+	return end
 }

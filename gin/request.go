@@ -25,7 +25,7 @@ var errReleased = errs.Usage.Errorf("the request has been released")
 // NewRequest returns an idle request. The callback may be nil.
 func (c *Context) NewRequest(callback Callback) *Request {
 	if !c.closed {
-		c.count(1)
+		c.locked(func() { c.count(1) })
 	}
 	return &Request{context: c, callback: callback}
 }
@@ -54,6 +54,8 @@ func (r *Request) post(o operation) error {
 	case r.transfer != nil && !r.context.closed:
 		return errs.Usage.Errorf("the request's %s has not finished", r.transfer.kind)
 	}
+	r.context.mu.Lock()
+	defer r.context.mu.Unlock()
 	t, err := r.context.post(&o)
 	if err == nil {
 		r.transfer, r.err, t.request = t, nil, r
@@ -90,11 +92,13 @@ func (r *Request) Wait(ctx context.Context) error {
 // Release ends the request. An unfinished operation goes on, but has no callback;
 // [Context.Flush] waits for it. Releasing again does nothing.
 func (r *Request) Release() {
-	if r.transfer != nil {
-		r.transfer.request = nil
-	}
-	if r.context != nil && !r.context.closed {
-		r.context.count(-1)
+	if c := r.context; c != nil && !c.closed {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if r.transfer != nil {
+			r.transfer.request = nil
+		}
+		c.count(-1)
 	}
 	*r = Request{}
 }

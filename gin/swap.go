@@ -87,9 +87,10 @@ func (c *call) swap(round int, blocks [][]byte) ([][]byte, error) {
 	in := inflow{ln: ln, scratch: c.scratch[pieceSize:]}
 	ctx, cancel := c.deadline(c.ctx, round+1)
 	defer cancel()
+	step := c.assisting(ctx, func() (bool, error) { return c.advance(round, &out, &in) })
 	for !out.done() || !in.done() {
 		// Each piece that moves starts the wait afresh, so that a long parcel meets no long pause.
-		if err := task.Poll(ctx, func() (bool, error) { return c.advance(round, &out, &in) }); err != nil {
+		if err := task.Poll(ctx, step); err != nil {
 			if c.ctx.Err() != nil && errors.Is(err, context.Cause(c.ctx)) {
 				c.peer = c.rank
 			}

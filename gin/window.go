@@ -205,6 +205,10 @@ func (w *Window) Close() error {
 		return nil
 	}
 	g := w.group
+	// Whoever is advancing a context may have found the window open, and be about to use it.
+	for _, c := range g.openContexts() {
+		c.locked(func() {})
+	}
 	g.mu.Lock()
 	delete(g.windows, w)
 	var spare *gate.Window
