@@ -37,7 +37,7 @@ func TestJoinNamesWhatIsWrong(t *testing.T) {
 	r := tcp(t)
 	r.env["NCCL_KEEL_SETUP_TIMEOUT"] = "2"
 	configs := func(size int, ranks ...int) (all []gin.Config) {
-		at := freeAddress(t)
+		at := freeAddress()
 		for _, rank := range ranks {
 			all = append(all, r.config(rank, size, at, nil))
 		}
@@ -71,7 +71,7 @@ func TestJoinNamesWhatIsWrong(t *testing.T) {
 }
 
 func TestStrangersDoNotDelayTheRendezvous(t *testing.T) {
-	r, at := tcp(t), freeAddress(t)
+	r, at := tcp(t), freeAddress()
 	first := make(chan error)
 	go func() { first <- joinAll(t, r.config(0, 2, at, nil))[0] }()
 	for _, text := range []string{"", "GET / HTTP/1.1\r\n\r\n", "KRDV"} {

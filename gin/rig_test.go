@@ -4,9 +4,10 @@ import (
 	"context"
 	"errors"
 	"flag"
+	"fmt"
 	"maps"
 	"math/rand/v2"
-	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -77,13 +78,12 @@ type rank struct {
 
 type world []*rank
 
-func freeAddress(t reporter) string {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-	defer l.Close()
-	return l.Addr().String()
+var addressesUsed atomic.Uint32
+
+// freeAddress is on a loopback address of this process's own, and below the ports that the kernel hands out.
+func freeAddress() string {
+	pid := os.Getpid()
+	return fmt.Sprintf("127.%d.%d.%d:%d", 128+pid>>16, pid>>8&255, pid&255, 20000+addressesUsed.Add(1)%10000)
 }
 
 func (r rig) config(rank, size int, rendezvous string, l *ledger.Ledger) gin.Config {
@@ -97,7 +97,7 @@ func (r rig) with(t reporter, n int, test func(world)) {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
 	defer cancel()
-	w, rendezvous := make(world, n), freeAddress(t)
+	w, rendezvous := make(world, n), freeAddress()
 	for i := range w {
 		me := &rank{ctx: ctx, ledger: new(ledger.Ledger)}
 		me.ledger.Veto = func(call string) error {

@@ -78,7 +78,7 @@ func TestTimeSpentSuspendedCountsTowardsNoDeadline(t *testing.T) {
 		}
 		for late, name := range []string{"attending", "presiding"} {
 			start(wire+"/"+name, func(t *testing.T) {
-				rendezvous := freeAddress(t)
+				rendezvous := freeAddress()
 				make(world, 2).must(t, func(i int, _ *rank) error {
 					arrive(i == late)
 					g, err := gin.Join(t.Context(), r.config(i, 2, rendezvous, nil))
