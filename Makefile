@@ -16,9 +16,9 @@ GO_TEST := $(GO) test -tags=$(TAGS)
 GO_LDFLAGS := -X keel/internal/version.Release=$(VERSION)
 # A guest sends its host no SIGURG and keeps no cgroup files open; see internal/guest.
 LIB_LDFLAGS := -X runtime.godebugDefault=asyncpreemptoff=1,containermaxprocs=0,updatemaxprocs=0 \
-  -extldflags -Wl,--version-script=$(CURDIR)/build/exports.map
+  -extldflags -Wl,--version-script=$(CURDIR)/build/exports.map,-T,$(CURDIR)/build/go-start.ld
 # Go links again when its flags change, but does not read the files that they name.
-LIB_LDFLAGS += -X main.exports=$(firstword $(shell cksum build/exports.map))
+LIB_LDFLAGS += -X main.exports=$(firstword $(shell cat build/exports.map build/go-start.ld | cksum))
 
 # Expanded only by the recipes that need them, since each may download.
 NCCL = $(or $(NCCL_LIB),$(shell build/conda.sh lib/libnccl.so.2 nccl=2.32.3.1 libstdcxx libgcc),$(error no NCCL))

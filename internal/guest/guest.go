@@ -6,12 +6,14 @@
 // SIGPIPE stay the host's. For that the library is linked with asyncpreemptoff=1,
 // and writes to sockets only with MSG_NOSIGNAL. Go keeps SIGSEGV, SIGBUS and
 // SIGFPE, and passes on those that did not arise in Go code.
+//
+// The runtime does not see the host's environment or arguments, so in the library
+// os.Getenv finds nothing. See environment.c.
 package guest
 
 /*
 #cgo CFLAGS: -Wall -Wextra -Werror -Wno-unused-parameter
-
-void keel_move_handlers(void);
+#include "guest.h"
 */
 import "C"
 
@@ -22,7 +24,10 @@ import "runtime"
 // choice is 1 if the loading thread is pinned.
 const procs = 16
 
-func init() { runtime.GOMAXPROCS(procs) }
+func init() {
+	C.keel_go_started()
+	runtime.GOMAXPROCS(procs)
+}
 
 // MoveHandlers gives SA_ONSTACK to the host's signal handlers, as the runtime
 // did for those that it found at load. Without the flag, a signal to a thread

@@ -2,6 +2,8 @@
 #include <signal.h>
 #include <stddef.h>
 
+#include "guest.h"
+
 static sigset_t host_mask;
 static struct sigaction host_urgent, host_pipe;
 
@@ -18,10 +20,9 @@ void keel_move_handlers(void) {
 }
 
 // Go's constructor installs its handlers and starts its first thread, whose mask
-// every later one copies. It has no priority and comes first in link order, so it
-// runs between these two.
+// every later one copies.
 
-__attribute__((constructor(101))) static void before_go(void) {
+void keel_save_signals(void) {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, &host_mask);
@@ -29,7 +30,7 @@ __attribute__((constructor(101))) static void before_go(void) {
   sigaction(SIGPIPE, NULL, &host_pipe);
 }
 
-__attribute__((constructor)) static void after_go(void) {
+void keel_restore_signals(void) {
   sigaction(SIGURG, &host_urgent, NULL);
   sigaction(SIGPIPE, &host_pipe, NULL);
   move_handler(SIGURG);
