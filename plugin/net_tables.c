@@ -77,6 +77,12 @@ static ncclResult_t isend_v6(void *comm, void *data, int size, int tag, void *mh
   return isend_v9(comm, data, (size_t)size, tag, mhandle, request);
 }
 
+// NCCL 2.20 to 2.23 send more of a registered buffer than the receiver takes, and rely on
+// verbs to cut it. On TCP they register no such buffer, and their own transport refuses too.
+static ncclResult_t isend_v8(void *comm, void *data, int size, int tag, void *mhandle, void **request) {
+  return keel_result(keel_isend_truncating(comm, data, (size_t)size, tag, mhandle, (struct keel_message **)request));
+}
+
 // The hint in *request is ignored: liveness and recovery need every completion.
 static ncclResult_t irecv_v9(void *comm, int n, void **data, size_t *sizes, int *tags, void **mhandles, void **request) {
   return keel_result(keel_irecv(comm, n, data, sizes, tags, (struct keel_region **)mhandles, (struct keel_message **)request));
@@ -108,20 +114,21 @@ static ncclResult_t fuse_v12(int *dev, ncclNetVDeviceProps_v12_t *members) {
 }
 
 // The arguments after the first are the versions whose form each member has.
-#define TABLE(version, props, start, listener, dialler, acceptor, memory, posts, ...)                                   \
+#define TABLE(version, props, start, listener, dialler, acceptor, memory, sends, receives, ...)                         \
   ncclNet_v##version##_t ncclNetPlugin_v##version = {                                                                   \
       .name = KEEL_NAME, .init = init_v##start, .devices = keel_devices, .getProperties = keel_properties_v##props,     \
       .listen = listener, .connect = connect_v##dialler, .accept = accept_v##acceptor, .regMr = reg_v##memory,          \
-      .regMrDmaBuf = reg_dmabuf, .deregMr = dereg, .isend = isend_v##posts, .irecv = irecv_v##posts, .iflush = iflush,  \
-      .test = test, .closeSend = keel_close, .closeRecv = keel_close, .closeListen = keel_close, __VA_ARGS__}
+      .regMrDmaBuf = reg_dmabuf, .deregMr = dereg, .isend = isend_v##sends, .irecv = irecv_v##receives,                 \
+      .iflush = iflush, .test = test, .closeSend = keel_close, .closeRecv = keel_close, .closeListen = keel_close,      \
+      __VA_ARGS__}
 
-TABLE(6, 6, 6, listen_v6, 6, 6, 6, 6, );
-TABLE(7, 7, 6, listen_v6, 7, 7, 6, 6, );
-TABLE(8, 8, 6, listen_v6, 7, 7, 8, 6, );
-TABLE(9, 9, 6, listen_v6, 7, 7, 8, 9, .makeVDevice = fuse_v9);
-TABLE(10, 9, 10, listen_v6, 10, 7, 8, 10, .makeVDevice = fuse_v9);
-TABLE(11, 11, 11, keel_listen, 11, 7, 8, 10, .makeVDevice = fuse_v9, .finalize = keel_finalize);
-TABLE(12, 12, 11, keel_listen, 11, 7, 8, 10, .makeVDevice = fuse_v12, .finalize = keel_finalize);
+TABLE(6, 6, 6, listen_v6, 6, 6, 6, 6, 6, );
+TABLE(7, 7, 6, listen_v6, 7, 7, 6, 6, 6, );
+TABLE(8, 8, 6, listen_v6, 7, 7, 8, 8, 6, );
+TABLE(9, 9, 6, listen_v6, 7, 7, 8, 9, 9, .makeVDevice = fuse_v9);
+TABLE(10, 9, 10, listen_v6, 10, 7, 8, 10, 10, .makeVDevice = fuse_v9);
+TABLE(11, 11, 11, keel_listen, 11, 7, 8, 10, 10, .makeVDevice = fuse_v9, .finalize = keel_finalize);
+TABLE(12, 12, 11, keel_listen, 11, 7, 8, 10, 10, .makeVDevice = fuse_v12, .finalize = keel_finalize);
 
 void keel_offer_fusion(bool offered) {
   ncclNetPlugin_v9.makeVDevice = ncclNetPlugin_v10.makeVDevice = ncclNetPlugin_v11.makeVDevice = offered ? fuse_v9 : NULL;

@@ -194,6 +194,9 @@ void keel_lane_retire(struct keel_rma *c, struct keel_lane *lane, uint32_t ops);
 // For the thread that drives a connection or context.
 int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
                struct keel_message **request);
+// The same, but on verbs a send that is larger than its receive is cut to fit.
+int keel_isend_truncating(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
+                          struct keel_message **request);
 int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags,
                struct keel_region **regions, struct keel_message **request);
 int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct keel_region **regions,

@@ -189,7 +189,7 @@ INLINE uint32_t offered(const struct keel_net *c) {
 
 // Gives a send the first unfilled buffer with its tag.
 INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data, size_t size, int tag,
-                struct keel_region *region, struct keel_message **request) {
+                struct keel_region *region, bool truncate, struct keel_message **request) {
   uint32_t i = 0;
   while (i < width && (filled >> i & 1 || credit_of(c, i)->tag != tag)) i++;
   if (i == width) {
@@ -197,6 +197,7 @@ INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data,
     return KEEL_OK;
   }
   uint32_t room = credit_of(c, i)->size;
+  if (truncate && size > room) size = room;
   if (RARELY(size > room)) return keel_refuse(&c->head, KEEL_OVERSIZE, size, room, 0);
   *request = c->filling[i] = new_message(c, KEEL_SEND, data, size, tag, region);
   if ((filled |= 1u << i) + 1 != 1u << width) {
@@ -212,8 +213,8 @@ INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data,
 
 // These are compiled twice, since a group of one needs none of the loops.
 
-int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
-               struct keel_message **request) {
+INLINE int post_send(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, bool truncate,
+                     struct keel_message **request) {
   *request = NULL;
   int class = admit(c, KEEL_SEND);
   if (RARELY(class)) return class;
@@ -226,7 +227,18 @@ int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel
     return dispatch(c, size);
   }
   uint32_t width = offered(c);
-  return width == 1 ? fill(c, 1, 0, data, size, tag, region, request) : fill(c, width, c->filled, data, size, tag, region, request);
+  return width == 1 ? fill(c, 1, 0, data, size, tag, region, truncate, request)
+                    : fill(c, width, c->filled, data, size, tag, region, truncate, request);
+}
+
+int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
+               struct keel_message **request) {
+  return post_send(c, data, size, tag, region, false, request);
+}
+
+int keel_isend_truncating(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
+                          struct keel_message **request) {
+  return post_send(c, data, size, tag, region, true, request);
 }
 
 INLINE int offer(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags, struct keel_region **regions,

@@ -296,8 +296,18 @@ func TestOversizeSend(t *testing.T) {
 		if err == nil {
 			err = s.Finish(receive, send)
 		}
-		s.fails(err, harness.InvalidUsage)
-		s.warned("1001", "1000")
+		// NCCL 2.20 to 2.23 rely on truncation, which only their verbs transport has.
+		if s.table.Version == 8 && s.Rig.Verbs {
+			s.Must(err)
+			if sizes := append(send.Sizes, receive.Sizes...); !slices.Equal(sizes, []int{1000, 1000}) {
+				t.Errorf("the two ends report %v bytes", sizes)
+			}
+			s.Must(target.Slice(0, 1000).Check(1))
+			link.Prove(100)
+		} else {
+			s.fails(err, harness.InvalidUsage)
+			s.warned("1001", "1000")
+		}
 		s.Must(target.From(1000).Check(harness.Blank))
 	})
 }
