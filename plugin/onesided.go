@@ -13,14 +13,19 @@ static inline bool keel_cuda_loaded(void) {
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"sync"
 	"unsafe"
 
 	"keel/gin"
 	"keel/internal/cmem"
+	"keel/internal/core"
 	"keel/internal/errs"
+	"keel/internal/fabric"
 	"keel/internal/settings"
 	"keel/ncclnet"
 )
@@ -44,21 +49,52 @@ func keelInitOneSided(ctx *C.keel_ref) C.int {
 	})
 }
 
-// suitable says why the network cannot serve NCCL's one-sided users. They register
-// GPU memory whatever a table advertises, and then cannot turn to another backend.
-func suitable(net *ncclnet.Net) error {
+// suitable says why no device can serve NCCL's one-sided users. One that can is enough:
+// NCCL picks the NICs near its GPUs, and a front-end port that lacks something is never asked.
+func suitable(net *ncclnet.Net) (first error) {
 	cuda := bool(C.keel_cuda_loaded())
 	for _, d := range net.Internals().Devices() {
-		switch {
-		case cuda && len(d.NICs) == 0:
-			return errors.New("a CUDA driver is loaded, and TCP cannot reach GPU memory")
-		case cuda && !d.PeerMemory && !d.DMABuf:
-			return fmt.Errorf("a CUDA driver is loaded, and %s cannot register GPU memory; load nvidia_peermem, or use a driver with dma-buf", d.Name)
-		case len(d.NICs) == 1 && !d.NICs[0].Device.Atomics:
-			return fmt.Errorf("%s has no RDMA atomics, which signals need", d.Name)
+		err := lacks(d, cuda)
+		if err == nil {
+			return nil
 		}
+		first = cmp.Or(first, err)
+	}
+	return first
+}
+
+// lacks says what a device is missing. With CUDA, NCCL's one-sided users register GPU
+// memory whatever a table advertises, and then cannot turn to another backend.
+func lacks(d *core.Device, cuda bool) error {
+	switch {
+	case cuda && len(d.NICs) == 0:
+		return errors.New("a CUDA driver is loaded, and TCP cannot reach GPU memory")
+	case cuda && !d.PeerMemory && !d.DMABuf:
+		return fmt.Errorf("a CUDA driver is loaded, and %s cannot register GPU memory; load nvidia_peermem, or use a driver with dma-buf", d.Name)
+	case slices.ContainsFunc(d.NICs, func(n *fabric.NIC) bool { return !n.Device.Atomics }):
+		return fmt.Errorf("%s has no RDMA atomics, which signals need", d.Name)
 	}
 	return nil
+}
+
+var ginDisplaced sync.Once
+
+// keelStartGIN runs when NCCL connects through a GIN table. Their init is too early for the
+// warning: NCCL calls that for every communicator, and from 2.30.7 then passes them over.
+//
+//export keelStartGIN
+func keelStartGIN() C.int {
+	return run(func() error {
+		net, err := host.network()
+		if err != nil {
+			return err
+		}
+		in := net.Internals()
+		if core.GPUDrivenGIN(in.Settings, in.NICs()) {
+			ginDisplaced.Do(func() { log(true, core.DisplacedGIN.String()) })
+		}
+		return nil
+	})
 }
 
 // team is a collComm. Closing it closes its windows and contexts, whose handles then go too.

@@ -16,17 +16,27 @@ static ncclResult_t join(void **handles, int nranks, int rank, int indices, void
   return GO(keelJoin(handles, nranks, rank, indices, REF(listenComm), OUT(collComm)));
 }
 
+static ncclResult_t join_gin(void **handles, int nranks, int rank, int indices, void *listenComm, void **collComm) {
+  *collComm = NULL;
+  ncclResult_t result = GO(keelStartGIN());
+  return result == ncclSuccess ? join(handles, nranks, rank, indices, listenComm, collComm) : result;
+}
+
 static ncclResult_t connect_v11(void *ctx, void **handles, int nranks, int rank, void *listenComm, void **collComm) {
-  return join(handles, nranks, rank, 1, listenComm, collComm);
+  return join_gin(handles, nranks, rank, 1, listenComm, collComm);
 }
 
 // No depth is too great: what the send queue cannot take waits.
 static ncclResult_t connect_v12(void *ctx, void **handles, int nranks, int rank, int nConnections, int queueDepth,
                                 void *listenComm, void **collComm) {
-  return join(handles, nranks, rank, nConnections > 0 ? nConnections : 1, listenComm, collComm);
+  return join_gin(handles, nranks, rank, nConnections > 0 ? nConnections : 1, listenComm, collComm);
 }
 
 static ncclResult_t connect_v13(void *ctx, void **handles, int nranks, int rank, void *listenComm, void **collComm) {
+  return join_gin(handles, nranks, rank, 0, listenComm, collComm);
+}
+
+static ncclResult_t connect_v14(void *ctx, void **handles, int nranks, int rank, void *listenComm, void **collComm) {
   return join(handles, nranks, rank, 0, listenComm, collComm);
 }
 
@@ -150,7 +160,7 @@ static ncclResult_t rma_properties(void *collComm, ncclRmaProperties_v16_t *prop
   .closeColl = keel_close, .closeListen = keel_close, .test = test, .finalize = keel_finalize
 
 #define CONTEXTS(version) \
-  .connect = connect_v13, .createContext = context_v##version, .destroyContext = keel_close, .iflush = iflush
+  .connect = connect_v##version, .createContext = context_v##version, .destroyContext = keel_close, .iflush = iflush
 
 #define RMA SHARED(12, 14), CONTEXTS(14), .rmaProgress = progress, .queryLastError = last_error
 

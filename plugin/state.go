@@ -5,9 +5,9 @@ import (
 	"io"
 	"maps"
 	"slices"
-	"strconv"
 	"sync"
 
+	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/ledger"
 	"keel/internal/settings"
@@ -94,7 +94,11 @@ func (s *state) open() (*ncclnet.Net, error) {
 	if err != nil {
 		return nil, err
 	}
-	if pins, _ := strconv.ParseInt(env["NCCL_NET_PLUGIN_REF_COUNT"], 0, 0); pins > 0 {
+	in := net.Internals()
+	for _, d := range core.Displaced(in.Settings, in.NICs()) {
+		log(true, d.String())
+	}
+	if env.Int("NCCL_NET_PLUGIN_REF_COUNT", 0) > 0 {
 		for _, members := range s.fused {
 			if _, err := net.Fuse(members...); err != nil {
 				log(true, "a fused device is gone: "+err.Error())
@@ -103,7 +107,7 @@ func (s *state) open() (*ncclnet.Net, error) {
 		}
 	}
 	s.fused = nil
-	offerFusion(net.Internals().Fabric != nil)
+	offerFusion(in.Fabric != nil)
 	return net, nil
 }
 

@@ -1,6 +1,7 @@
 #include "binding.h"
 
 #include <dlfcn.h>
+#include <endian.h>
 #include <errno.h>
 #include <stdio.h>
 
@@ -12,9 +13,10 @@ static int failure(int result) {
   return result < 0 ? -result : result;
 }
 
-int keel_ibv_load(struct keel_ibv *v, char *why, size_t size) {
+int keel_ibv_load(struct keel_ibv *v, const char *preferred, char *why, size_t size) {
   // The library is never closed: its providers cannot be unloaded safely.
-  void *library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
+  void *library = *preferred ? dlopen(preferred, RTLD_NOW | RTLD_LOCAL) : NULL;
+  if (!library) library = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!library) {
     snprintf(why, size, "%s", dlerror());
     return -1;
@@ -26,6 +28,7 @@ int keel_ibv_load(struct keel_ibv *v, char *why, size_t size) {
     return -1;                                             \
   }
   KEEL_IBV_REQUIRED(FIND) KEEL_IBV_OPTIONAL(FIND) KEEL_IBV_REQUIRED(NEED)
+  v->fn_ibv_query_port_speed = dlsym(library, "ibv_query_port_speed");
   // This fails if the host has registered memory already, and is not needed on
   // kernels that copy pinned pages at fork. Neither is a reason to stop.
   v->fn_ibv_fork_init();
@@ -61,6 +64,17 @@ int keel_ibv_query_port(const struct keel_ibv *v, struct ibv_context *context, u
                              : v->fn_ibv_query_port(context, port, (struct _compat_ibv_port_attr *)&wide.attr));
   *attr = wide.attr;
   *speed = wide.words[13] ? wide.words[13] : attr->active_speed;
+  return err;
+}
+
+int keel_ibv_query_port_speed(const struct keel_ibv *v, struct ibv_context *context, uint8_t port, uint64_t *speed) {
+  return v->fn_ibv_query_port_speed ? failure(v->fn_ibv_query_port_speed(context, port, speed)) : EOPNOTSUPP;
+}
+
+int keel_ibv_query_pkey(const struct keel_ibv *v, struct ibv_context *context, uint8_t port, int index, uint16_t *pkey) {
+  __be16 wire = 0;
+  int err = v->fn_ibv_query_pkey ? failure(v->fn_ibv_query_pkey(context, port, index, &wire)) : EOPNOTSUPP;
+  *pkey = be16toh(wire);
   return err;
 }
 

@@ -13,12 +13,15 @@
   X(ibv_dealloc_pd) X(ibv_reg_mr) X(ibv_dereg_mr) X(ibv_create_cq) X(ibv_destroy_cq)             \
   X(ibv_create_qp) X(ibv_modify_qp) X(ibv_destroy_qp)
 #define KEEL_IBV_OPTIONAL(X) \
-  X(ibv_reg_mr_iova2) X(ibv_reg_dmabuf_mr) X(_ibv_query_gid_ex) X(ibv_query_ece) X(ibv_set_ece)
+  X(ibv_reg_mr_iova2) X(ibv_reg_dmabuf_mr) X(_ibv_query_gid_ex) X(ibv_query_ece) X(ibv_set_ece) \
+  X(ibv_query_pkey)
 
 struct keel_ibv {
 #define KEEL_IBV_FIELD(name) __typeof__(name) *fn_##name;
   KEEL_IBV_REQUIRED(KEEL_IBV_FIELD) KEEL_IBV_OPTIONAL(KEEL_IBV_FIELD)
 #undef KEEL_IBV_FIELD
+  // This one is newer than the headers. It counts in 100 Mbit/s.
+  int (*fn_ibv_query_port_speed)(struct ibv_context *context, uint32_t port, uint64_t *speed);
 };
 
 // It lives in C, because cgo refuses a pointer to a Go global that holds pointers.
@@ -32,8 +35,8 @@ struct keel_ibv_event {
   const char *text;
 };
 
-// Returns 0, or -1 with the reason in why.
-int keel_ibv_load(struct keel_ibv *v, char *why, size_t size);
+// Tries the preferred file, unless it is "", and then the usual one. Returns 0, or -1 with the reason in why.
+int keel_ibv_load(struct keel_ibv *v, const char *preferred, char *why, size_t size);
 
 struct ibv_device **keel_ibv_get_device_list(const struct keel_ibv *v, int *n);
 void keel_ibv_free_device_list(const struct keel_ibv *v, struct ibv_device **list);
@@ -43,6 +46,9 @@ int keel_ibv_query_device(const struct keel_ibv *v, struct ibv_context *context,
 // Sets *speed to the widest form of the lane speed that the library reports.
 int keel_ibv_query_port(const struct keel_ibv *v, struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr,
                         unsigned *speed);
+int keel_ibv_query_port_speed(const struct keel_ibv *v, struct ibv_context *context, uint8_t port, uint64_t *speed);
+// Sets *pkey in the host's byte order.
+int keel_ibv_query_pkey(const struct keel_ibv *v, struct ibv_context *context, uint8_t port, int index, uint16_t *pkey);
 // Sets *typed to whether entry->gid_type is known.
 int keel_ibv_query_gid(const struct keel_ibv *v, struct ibv_context *context, uint8_t port, int index,
                        struct ibv_gid_entry *entry, int *typed);

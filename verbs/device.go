@@ -8,6 +8,7 @@ package verbs
 /*
 #cgo CFLAGS: -I${SRCDIR}/../build/deps/include -Wall -Wextra -Werror -Wno-unused-parameter
 #cgo LDFLAGS: -ldl
+#include <stdlib.h>
 #include "binding.h"
 */
 import "C"
@@ -29,17 +30,26 @@ import (
 // Addr is an address in this process, on its GPU, or in a peer.
 type Addr = cmem.Addr
 
-var (
-	ibv = &C.keel_ibv_library
+var ibv = &C.keel_ibv_library
 
-	load = sync.OnceValue(func() error {
+var library struct {
+	once sync.Once
+	err  error
+}
+
+// Load opens the named file as libibverbs, or libibverbs.so.1 if the name is empty or
+// that fails. Only the first call in a process has an effect, and [OpenDevices] makes one.
+func Load(name string) error {
+	library.once.Do(func() {
+		preferred := C.CString(name)
+		defer C.free(unsafe.Pointer(preferred))
 		var why [256]C.char
-		if C.keel_ibv_load(ibv, &why[0], C.size_t(len(why))) != 0 {
-			return errors.New(C.GoString(&why[0]))
+		if C.keel_ibv_load(ibv, preferred, &why[0], C.size_t(len(why))) != 0 {
+			library.err = errors.New(C.GoString(&why[0]))
 		}
-		return nil
 	})
-)
+	return library.err
+}
 
 // status turns the result of a call that returns an errno into an error.
 func status(call string, errno C.int) error {
@@ -77,7 +87,7 @@ type Device struct {
 // OpenDevices opens every device of this host. The caller closes each. Programs
 // outside Keel pass a nil ledger.
 func OpenDevices(l *ledger.Ledger) ([]*Device, error) {
-	if err := load(); err != nil {
+	if err := Load(""); err != nil {
 		return nil, err
 	}
 	var n C.int

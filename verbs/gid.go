@@ -51,7 +51,7 @@ func (d *Device) GID(port Port, index int) (GID, bool, error) {
 	if port.Link == Ethernet {
 		g.Version = 1
 		if typed == 0 {
-			kind, _ := os.ReadFile(fmt.Sprintf("%s/ports/%d/gid_attrs/types/%d", d.Sysfs, port.Number, index))
+			kind, _ := d.readGIDType(port, index)
 			if strings.HasPrefix(string(kind), "RoCE v2") {
 				g.Version = 2
 			}
@@ -62,7 +62,18 @@ func (d *Device) GID(port Port, index int) (GID, bool, error) {
 	return g, true, nil
 }
 
-// GIDs reads the entries of a port's table that are in use.
+func (d *Device) readGIDType(port Port, index int) ([]byte, error) {
+	return os.ReadFile(fmt.Sprintf("%s/ports/%d/gid_attrs/types/%d", d.Sysfs, port.Number, index))
+}
+
+// foreign reports whether a RoCE entry belongs to another network namespace. Some drivers
+// list the host's entries in a container, and only sysfs refuses to tell their type.
+func (d *Device) foreign(port Port, index int) bool {
+	_, err := d.readGIDType(port, index)
+	return port.Link == Ethernet && errors.Is(err, unix.EINVAL)
+}
+
+// GIDs reads the entries of a port's table that this process can use.
 func (d *Device) GIDs(port Port) ([]GID, error) {
 	var table []GID
 	// An address handle has 8 bits for the index.
@@ -71,7 +82,7 @@ func (d *Device) GIDs(port Port) ([]GID, error) {
 		if err != nil {
 			return nil, err
 		}
-		if ok {
+		if ok && !d.foreign(port, index) {
 			table = append(table, g)
 		}
 	}

@@ -3,7 +3,11 @@ package verbs
 // #include "binding.h"
 import "C"
 
-import "math/bits"
+import (
+	"fmt"
+	"math"
+	"math/bits"
+)
 
 // LinkLayer is the kind of network behind a port.
 type LinkLayer uint8
@@ -36,7 +40,7 @@ type Port struct {
 	MaxMessage uint32
 	NeedsGRH   bool
 
-	gids int
+	gids, pkeys int
 }
 
 // Mbit/s of a lane, and lanes of a link, by the bit that reports them.
@@ -69,5 +73,32 @@ func (d *Device) Port(number int) (Port, error) {
 		MaxMessage: uint32(attr.max_msg_sz),
 		NeedsGRH:   attr.flags&C.IBV_QPF_GRH_REQUIRED != 0,
 		gids:       int(attr.gid_tbl_len),
+		pkeys:      int(attr.pkey_tbl_len),
 	}, nil
+}
+
+// EffectiveSpeed returns the rate in Mbit/s that the port has behind it, which for a bond is
+// that of all its working links. It returns 0 where the library or the driver cannot tell.
+func (d *Device) EffectiveSpeed(port Port) int {
+	const unit = 100
+	var speed C.uint64_t
+	if C.keel_ibv_query_port_speed(ibv, d.context, C.uint8_t(port.Number), &speed) != 0 || speed > math.MaxInt32/unit {
+		return 0
+	}
+	return int(speed) * unit
+}
+
+// FindPKey returns the first index of a partition in the port's table, as a full member or a limited one.
+func (d *Device) FindPKey(port Port, key uint16) (int, error) {
+	const partition = 0x7fff
+	for index := range port.pkeys {
+		var entry C.uint16_t
+		if err := status("ibv_query_pkey", C.keel_ibv_query_pkey(ibv, d.context, C.uint8_t(port.Number), C.int(index), &entry)); err != nil {
+			return 0, err
+		}
+		if uint16(entry)&partition == key&partition {
+			return index, nil
+		}
+	}
+	return 0, fmt.Errorf("partition %#x is not in its table", key)
 }

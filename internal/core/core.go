@@ -66,7 +66,7 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 	}
 	interfaces := sock.Chosen(all)
 	if in.Fabric != nil {
-		in.devices = nicDevices(in.Fabric.NICs)
+		in.devices = nicDevices(in.Fabric.Numbered)
 	} else {
 		in.devices = interfaceDevices(interfaces, s.Sysfs)
 	}
@@ -89,6 +89,11 @@ func (in *Instance) consider(f *fabric.Fabric) error {
 				in.Log.Warnf("%s", r)
 			} else if !r.Asked {
 				in.Log.Infof("%s", r)
+			}
+		}
+		for index, n := range f.Numbered {
+			if n.Carrier != n {
+				in.Log.Infof("%s stays device %d, as it is for NCCL, and %s carries its traffic", n.Name, index, n.Carrier.Name)
 			}
 		}
 		return nil

@@ -44,15 +44,16 @@ func nicDevices(nics []*fabric.NIC) (devices []*Device) {
 	// The functions of one card share a GUID and are each port 1. NCCL would take them
 	// for one link, so their numbers are moved apart.
 	earlier := map[string]int{}
-	for _, n := range nics {
+	for index, n := range nics {
 		port := n.Port.Number + earlier[n.PCIPath]
 		if n.PCIPath != "" {
 			earlier[n.PCIPath]++
 		}
+		c := n.Carrier
 		devices = append(devices, &Device{
 			Name: n.Name, PCIPath: n.PCIPath, GUID: n.Device.GUID, Speed: n.Port.Speed, Port: port, Rail: n.Rail, Plane: n.Plane,
-			MaxComms: n.Device.MaxQPs, MaxRecvs: gate.MaxGroup, MaxMessage: int(min(n.Port.MaxMessage, maxMessage)),
-			PeerMemory: n.PeerMemory, DMABuf: n.DMABuf, Members: []int{n.Index}, NICs: []*fabric.NIC{n},
+			MaxComms: c.Device.MaxQPs, MaxRecvs: gate.MaxGroup, MaxMessage: int(min(c.Port.MaxMessage, maxMessage)),
+			PeerMemory: c.PeerMemory, DMABuf: c.DMABuf, Members: []int{index}, NICs: []*fabric.NIC{c},
 		})
 	}
 	return devices
@@ -134,7 +135,11 @@ func (d *Device) join(next *Device) error {
 	d.Speed += next.Speed
 	d.MaxComms, d.MaxMessage = min(d.MaxComms, next.MaxComms), min(d.MaxMessage, next.MaxMessage)
 	d.PeerMemory, d.DMABuf = d.PeerMemory && next.PeerMemory, d.DMABuf && next.DMABuf
-	d.Members, d.NICs = slices.Concat(d.Members, next.Members), slices.Concat(d.NICs, next.NICs)
+	d.Members = slices.Concat(d.Members, next.Members)
+	// A port that stands in for another member is not taken twice.
+	if !slices.Contains(d.NICs, next.NICs[0]) {
+		d.NICs = slices.Concat(d.NICs, next.NICs)
+	}
 	if d.Rail != next.Rail {
 		d.Rail = settings.Unset
 	}

@@ -45,7 +45,11 @@ func (r Rejection) String() string {
 
 // Fabric is the ports in use.
 type Fabric struct {
-	NICs     []*NIC
+	// NICs is the ports that can carry traffic.
+	NICs []*NIC
+	// Numbered is those and, unless there are none, every other port that NCCL's own
+	// transport would count, by device number.
+	Numbered []*NIC
 	Rejected []Rejection
 	// Unavailable, if not nil, says why no device could be listed.
 	Unavailable error
@@ -68,15 +72,9 @@ type Fabric struct {
 func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
 	f := &Fabric{settings: s, ledger: l, log: log, watchers: map[*Watch]struct{}{}}
 	f.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
+	_ = verbs.Load(s.IB.Library) // OpenDevices returns the same error
 	devices, err := verbs.OpenDevices(l)
 	f.Unavailable = err
-	if s.IB.PCIOrder {
-		places := map[*verbs.Device]string{}
-		for _, d := range devices {
-			places[d] = pciPath(d)
-		}
-		slices.SortStableFunc(devices, func(a, b *verbs.Device) int { return cmp.Compare(places[a], places[b]) })
-	}
 	var seen []settings.Candidate
 	for _, d := range devices {
 		for port := 1; port <= max(d.Ports, 1); port++ {
@@ -84,6 +82,7 @@ func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
 		}
 		f.adopt(d)
 	}
+	f.number()
 	f.noteUnlisted(devices)
 	if len(seen) > 0 {
 		f.Surprises = s.IB.HCA.Surprises("NCCL_IB_HCA", seen)
@@ -104,7 +103,9 @@ func (f *Fabric) adopt(d *verbs.Device) {
 		err = f.equip(d, nics, &release)
 	}
 	if err == nil && len(nics) > 0 {
-		f.NICs = append(f.NICs, nics...)
+		for _, n := range nics {
+			n.Carrier = n
+		}
 		f.undo.Push(release.Run)
 		return
 	}
@@ -114,15 +115,19 @@ func (f *Fabric) adopt(d *verbs.Device) {
 	}
 }
 
+// usablePorts also gives a number to each port that is wanted and up, usable or not.
 func (f *Fabric) usablePorts(d *verbs.Device) (nics []*NIC) {
 	for port := 1; port <= d.Ports; port++ {
 		term, wanted := f.settings.IB.HCA.Select(d.Name, port)
-		rejection := Rejection{Name: d.Name, Port: port, Asked: !wanted, Reason: "is not selected by NCCL_IB_HCA=" + f.settings.IB.HCA.Text}
-		if index := len(f.NICs) + len(nics); wanted && index == maxNICs {
+		rejection := Rejection{Name: d.Name, Port: port, Asked: !wanted, Reason: fmt.Sprintf("is not selected by NCCL_IB_HCA=%s", &f.settings.IB.HCA)}
+		if wanted && len(f.Numbered) == maxNICs {
 			rejection.Reason = fmt.Sprintf("comes after the %d ports that NCCL can use; choose with NCCL_IB_HCA", maxNICs)
 			f.warnOnce("cap", "%s", rejection)
 		} else if wanted {
-			nic, err := f.newNIC(d, port, index, term)
+			nic, err := f.newNIC(d, port, term)
+			if nic.Port.Active && reliable(nic.Port.Link) {
+				f.Numbered = append(f.Numbered, nic)
+			}
 			if err == nil {
 				nics = append(nics, nic)
 				continue

@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -17,7 +18,10 @@ const MaxBackOff = 6
 
 // NIC is one port of a device.
 type NIC struct {
+	// Index is its place in [Fabric.NICs].
 	Index int
+	// Carrier is the port that takes this one's traffic: itself, unless it is only numbered.
+	Carrier *NIC
 	// Name is the device's, with the port unless that is the first.
 	Name   string
 	Device *verbs.Device
@@ -35,6 +39,7 @@ type NIC struct {
 
 	mu      sync.Mutex
 	address *Address // nil if it is to be looked up
+	pkey    int      // the index of the partition
 	down    bool
 	dead    bool
 	since   time.Time // of the last change of down
@@ -76,18 +81,38 @@ func (a Address) String() string {
 
 var errDown = errors.New("its link is down")
 
-func (f *Fabric) newNIC(d *verbs.Device, port, index int, term settings.Term) (*NIC, error) {
-	n := &NIC{Index: index, Name: d.Name, Device: d, Rail: term.Rail, Plane: term.Plane, fabric: f, realPath: pciPath(d)}
-	if n.Port.Number = port; port > 1 {
+// newNIC returns what it could learn of the port, and why that cannot be used.
+func (f *Fabric) newNIC(d *verbs.Device, port int, term settings.Term) (*NIC, error) {
+	n := &NIC{Name: d.Name, Device: d, Port: verbs.Port{Number: port}, Rail: term.Rail, Plane: term.Plane, fabric: f, realPath: pciPath(d)}
+	if port > 1 {
 		n.Name = fmt.Sprintf("%s_p%d", d.Name, port)
 	}
 	n.PCIPath = mergedPath(n.realPath, f.settings.IB.MergeVFs)
 	var err error
-	if n.Port, err = n.lookUp(); err != nil {
-		return nil, err
+	n.Port, err = n.lookUp()
+	if n.Port.Active && f.settings.IB.QuerySpeed {
+		n.Port.Speed = cmp.Or(d.EffectiveSpeed(n.Port), n.Port.Speed)
 	}
-	n.FirstAddress = *n.address
-	return n, nil
+	if err == nil {
+		n.FirstAddress = *n.address
+	}
+	return n, err
+}
+
+func reliable(link verbs.LinkLayer) bool { return link == verbs.InfiniBand || link == verbs.Ethernet }
+
+// chooseGID takes what NCCL takes: the first entry that is all that the settings ask for.
+// Without one NCCL stays on index 0, which routers do not forward, and Keel takes the next best.
+func chooseGID(ib *settings.IB, link verbs.LinkLayer, table []verbs.GID) (verbs.GID, error) {
+	policy := verbs.GIDPolicy{Index: ib.GIDIndex, FLIDIndex: ib.FLIDIndex, IPv6: ib.Family == settings.IPv6, Range: ib.Range, Version: ib.RoCEVersion}
+	first := slices.IndexFunc(table, func(g verbs.GID) bool {
+		ip := g.IP()
+		return g.Version == policy.Version && ip.Is6() == policy.IPv6 && (ip.Is4() || !ip.IsLinkLocalUnicast()) && (!ib.Range.IsValid() || ib.Range.Contains(ip))
+	})
+	if link == verbs.Ethernet && ib.GIDIndex == settings.Unset && first >= 0 {
+		return table[first], nil
+	}
+	return policy.Choose(link, table)
 }
 
 // lookUp sets n.address. It needs n.mu.
@@ -100,7 +125,7 @@ func (n *NIC) lookUp() (verbs.Port, error) {
 	if n.setDown(!port.Active); n.down {
 		return port, errDown
 	}
-	if port.Link != verbs.InfiniBand && port.Link != verbs.Ethernet {
+	if !reliable(port.Link) {
 		return port, errors.New("it is neither InfiniBand nor RoCE")
 	}
 	table, err := n.Device.GIDs(port)
@@ -108,7 +133,7 @@ func (n *NIC) lookUp() (verbs.Port, error) {
 		return port, err
 	}
 	ib := &n.fabric.settings.IB
-	gid, err := verbs.GIDPolicy{Index: ib.GIDIndex, FLIDIndex: ib.FLIDIndex, IPv6: ib.Family == settings.IPv6, Range: ib.Range, Version: ib.RoCEVersion}.Choose(port.Link, table)
+	gid, err := chooseGID(ib, port.Link, table)
 	// After a flap the address that was chosen may be back under another index.
 	if i := slices.IndexFunc(table, func(g verbs.GID) bool {
 		return g.Raw == n.FirstAddress.GID.Raw && g.Version == n.FirstAddress.GID.Version
@@ -117,6 +142,12 @@ func (n *NIC) lookUp() (verbs.Port, error) {
 	}
 	if err != nil {
 		return port, err
+	}
+	n.pkey = ib.PKey
+	if ib.PKeyValue != settings.Unset {
+		if n.pkey, err = n.Device.FindPKey(port, uint16(ib.PKeyValue)); err != nil {
+			return port, fmt.Errorf("%w; check NCCL_IB_PKEY_VALUE", err)
+		}
 	}
 	n.address = &Address{n.Name, port.Link, port.LID, gid, uint16(port.MTU), uint8(max(n.Device.MaxReads, 1)), port.NeedsGRH, port.MaxMessage}
 	return port, nil

@@ -39,7 +39,10 @@ type QP struct {
 // NewQP creates a queue pair with the depths and rights in c.
 func (n *NIC) NewQP(c verbs.QPConfig) (*QP, error) {
 	ib := &n.fabric.settings.IB
-	if c.Port, c.PKey = n.Port.Number, ib.PKey; ib.Inline {
+	n.mu.Lock()
+	c.Port, c.PKey = n.Port.Number, n.pkey
+	n.mu.Unlock()
+	if ib.Inline {
 		c.Inline = inlineWish
 	}
 	qp, err := n.PD.NewQP(c)
@@ -138,7 +141,8 @@ func (q *QP) Connect(ctx context.Context, local, remote Address, peer Endpoint, 
 			err = fmt.Errorf("%w; %w", err, errNoRoute)
 		}
 		err = fmt.Errorf("connecting %s QP %d to %s QP %d: %w", local, q.Number, remote, peer.QP, err)
-		if !errors.Is(err, unix.ETIMEDOUT) || attempt > ib.ModifyRetries || task.Sleep(ctx, time.Duration(attempt*ib.ModifyPauseMillis)*time.Millisecond) != nil {
+		repeat := errors.Is(err, unix.ETIMEDOUT) || ib.ModifyRetryAll
+		if !repeat || attempt > ib.ModifyRetries || task.Sleep(ctx, time.Duration(attempt*ib.ModifyPauseMillis)*time.Millisecond) != nil {
 			return err
 		}
 	}

@@ -2,7 +2,6 @@ package settings
 
 import (
 	"fmt"
-	"math"
 	"strings"
 )
 
@@ -21,31 +20,62 @@ type Term struct {
 	Port, Rail, Plane int
 }
 
-func parseFilter(text string) (Filter, bool) {
-	f := Filter{Text: text}
+// parseFilter reads a list as NCCL does: blanks and quotes are part of a name, a number
+// ends at its first other character, and what comes after the most terms is dropped.
+func parseFilter(text string, most int) (f Filter, r reading) {
+	f.Text = text
 	text, f.Exclude = strings.CutPrefix(text, "^")
 	text, f.Exact = strings.CutPrefix(text, "=")
 	for entry := range strings.SplitSeq(text, ",") {
-		fields := strings.Split(strings.TrimSpace(entry), ":")
-		term := Term{fields[0], Unset, Unset, Unset}
-		numbers := []*int{&term.Port, &term.Rail, &term.Plane}
-		if len(fields) > 1+len(numbers) || strings.ContainsAny(term.Name, "^= \"'") {
-			return Filter{}, false
+		if entry == "" {
+			continue
 		}
-		for i, field := range fields[1:] {
-			var ok bool
-			if field == "" {
-				continue
-			}
-			if *numbers[i], ok = parseInt(field, Unset, math.MaxInt16); !ok {
-				return Filter{}, false
-			}
-		}
-		if term.Name != "" {
+		term, plain := parseTerm(entry)
+		kept := term.Name != "" && len(f.Terms) < most
+		if kept {
 			f.Terms = append(f.Terms, term)
 		}
+		if !plain || !kept {
+			r = altered
+		}
 	}
-	return f, true
+	return f, r
+}
+
+// parseTerm also reports whether the entry means what it seems to.
+func parseTerm(entry string) (term Term, plain bool) {
+	fields := strings.Split(entry, ":")
+	numbers := [...]int{Unset, Unset, Unset}
+	plain = len(fields) <= 1+len(numbers) && !strings.ContainsAny(fields[0], "^= \t\r\"'")
+	for i, field := range fields[1:min(len(fields), 1+len(numbers))] {
+		if field != "" {
+			n, rest, ok := leadingInt(field, 10)
+			numbers[i] = n
+			plain = plain && ok && strings.TrimSpace(rest) == ""
+		}
+	}
+	return Term{fields[0], cInt(numbers[0]), int(int16(numbers[1])), int(int16(numbers[2]))}, plain
+}
+
+// String returns the list as it was understood. A name with odd characters is quoted.
+func (f *Filter) String() string {
+	var terms []string
+	for _, t := range f.Terms {
+		name := t.Name
+		if quoted := fmt.Sprintf("%q", name); quoted != `"`+name+`"` || strings.ContainsAny(name, "^= '") {
+			name = quoted
+		}
+		numbers := strings.ReplaceAll(fmt.Sprintf(":%d:%d:%d:", t.Port, t.Rail, t.Plane), "-1:", ":")
+		terms = append(terms, name+strings.TrimRight(numbers, ":"))
+	}
+	list := strings.Join(terms, ",")
+	if f.Exact {
+		list = "=" + list
+	}
+	if f.Exclude {
+		list = "^" + list
+	}
+	return list
 }
 
 func (f *Filter) matches(t Term, name string, port int) bool {
@@ -53,14 +83,14 @@ func (f *Filter) matches(t Term, name string, port int) bool {
 }
 
 // Select reports whether the filter admits a port of the named device, and
-// returns the term that named it, if any.
+// returns the term that named it, if any. An empty list matches everything, so a bare ^ admits nothing.
 func (f *Filter) Select(name string, port int) (Term, bool) {
 	for _, t := range f.Terms {
 		if f.matches(t, name, port) {
 			return t, !f.Exclude
 		}
 	}
-	return Term{"", Unset, Unset, Unset}, f.Exclude || len(f.Terms) == 0
+	return Term{"", Unset, Unset, Unset}, f.Exclude != (len(f.Terms) == 0)
 }
 
 // Candidate is something that a filter may select.

@@ -19,6 +19,7 @@ func TestFilter(t *testing.T) {
 		{"=mlx5_1:2,,irdma0", "mlx5_1:2 irdma0:1", ""},
 		{"^mlx5_1", "irdma0:1", "also matches mlx5_10"},
 		{"^=mlx5_1:1", "mlx5_1:2 mlx5_10:1 irdma0:1", ""},
+		{"^", "", ""},
 		{"^absent", "mlx5_1:1 mlx5_1:2 mlx5_10:1 irdma0:1", ""},
 		{"mxl5", "", "matches nothing"},
 		{"irdma0:2", "", "matches nothing"},

@@ -1,4 +1,8 @@
-// Package settings reads and checks the environment variables that steer Keel.
+// Package settings reads the environment variables that steer Keel.
+//
+// A job that starts on NCCL's own transports must start on Keel, and act the same. So
+// NCCL's variables are read as NCCL reads them, mistakes included, and a doubtful value
+// only draws a warning. Keel's own are refused when they are wrong.
 package settings
 
 import (
@@ -7,6 +11,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -57,8 +62,11 @@ type Settings struct {
 	Stat            bool
 	StuckAfter      time.Duration
 	Sysfs           string
-	IB              IB
-	Socket          Socket
+	// CollNet and GINType say what the job asks of NCCL itself.
+	CollNet bool
+	GINType int
+	IB      IB
+	Socket  Socket
 }
 
 // IB holds the settings of the verbs transport.
@@ -73,6 +81,7 @@ type IB struct {
 	Timeout           int
 	Retries           int
 	PKey              int
+	PKeyValue         int
 	SL                int
 	TC                int
 	CreditTC          int
@@ -90,7 +99,11 @@ type IB struct {
 	AsyncErrors       bool
 	ModifyRetries     int
 	ModifyPauseMillis int
+	ModifyRetryAll    bool
 	NoFlush           bool
+	QuerySpeed        bool
+	DataDirect        bool
+	Library           string
 }
 
 // RetryTime is how long a NIC tries before it reports a silent peer; 0 is for ever.
@@ -131,39 +144,88 @@ type Socket struct {
 type Problem struct {
 	Name string
 	// Fatal says that Keel cannot start with it.
-	Fatal   bool
+	Fatal bool
+	// Idle says that Keel does not act on the variable, whatever its value.
+	Idle    bool
 	Message string
 }
 
-// Parse reads env. A variable that is missing, empty or wrong has its default.
+// Parse reads env. A variable that is missing, empty or unreadable has its default.
 func Parse(env Env) (*Settings, []Problem) {
-	s := &Settings{Sysfs: cmp.Or(env[sysfsPath], "/sys")}
-	var problems []Problem
-	known := map[string]bool{}
-	for _, v := range s.table() {
-		known[v.Name] = true
-		value := strings.TrimSpace(env[v.Name])
-		if v.set == nil {
-			if value != "" {
-				problems = append(problems, Problem{v.Name, false, fmt.Sprintf("%s=%s has no effect on Keel. %s", v.Name, value, v.Doc)})
-			}
-			continue
+	s, _, problems := parse(env)
+	return s, problems
+}
+
+// InForce returns the value that Keel acts on, for each variable that it supports.
+func InForce(env Env) map[string]string {
+	_, table, _ := parse(env)
+	values := map[string]string{}
+	for _, v := range table {
+		if v.Supported() {
+			values[v.Name] = v.show()
 		}
-		if value != "" && v.set(value) {
-			continue
-		}
-		if value != "" {
-			problems = append(problems, Problem{v.Name, true, fmt.Sprintf("%s=%q is not valid; allowed: %s", v.Name, value, v.Allowed)})
-		}
-		v.set(v.Default)
 	}
-	s.outlastRetries(env)
+	return values
+}
+
+func parse(env Env) (s *Settings, table []Variable, problems []Problem) {
+	s = &Settings{Sysfs: cmp.Or(env[sysfsPath], "/sys")}
+	table = s.table()
+	known := map[string]bool{}
+	for _, v := range table {
+		known[v.Name] = true
+		problems = append(problems, v.read(env[v.Name])...)
+	}
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if !known[name] && env[name] != "" && ours(name) {
-			problems = append(problems, Problem{name, false, fmt.Sprintf("%s=%s is not a setting that Keel supports, and has no effect on it", name, env[name])})
+			problems = append(problems, Problem{Name: name, Idle: true, Message: fmt.Sprintf("%s=%s is not a setting that Keel supports, and has no effect on it", name, printable(env[name]))})
 		}
 	}
-	return s, append(problems, s.conflicts()...)
+	s.outlastRetries(env)
+	s.Socket.limitStreams()
+	return s, table, append(problems, s.conflicts(env)...)
+}
+
+// read stores the value that is in force.
+func (v Variable) read(value string) []Problem {
+	if own(v.Name) || !v.Supported() {
+		value = strings.TrimSpace(value)
+	}
+	if !v.Supported() {
+		if value == "" {
+			return nil
+		}
+		return []Problem{{Name: v.Name, Idle: true, Message: fmt.Sprintf("%s=%s has no effect on Keel. %s", v.Name, printable(value), v.Doc)}}
+	}
+	v.set(v.Default)
+	if value == "" {
+		return nil
+	}
+	switch {
+	case v.set(value) == asWritten:
+		return nil
+	case own(v.Name):
+		return []Problem{{Name: v.Name, Fatal: true, Message: fmt.Sprintf("%s=%q is not valid; allowed: %s", v.Name, value, v.Allowed)}}
+	}
+	return []Problem{{Name: v.Name, Message: fmt.Sprintf("%s=%q acts as %s; allowed: %s", v.Name, value, cmp.Or(v.show(), "if it were unset"), v.Allowed)}}
+}
+
+// printable quotes a value that would break up a line of the log.
+func printable(value string) string {
+	if strconv.CanBackquote(value) {
+		return value
+	}
+	return strconv.Quote(value)
+}
+
+// limitStreams gives up streams as NCCL does, so that every thread has as many.
+func (s *Socket) limitStreams() {
+	if s.PerThread == 0 {
+		s.Threads = 0
+	}
+	if s.Threads > 0 {
+		s.PerThread = min(s.PerThread, mostStreams/s.Threads)
+	}
 }
 
 // outlastRetries lengthens the deadlines that the user has left alone, so that Keel
@@ -181,16 +243,22 @@ func (s *Settings) outlastRetries(env Env) {
 	}
 }
 
+// own reports whether the variable is Keel's and not NCCL's.
+func own(name string) bool { return strings.HasPrefix(name, "NCCL_KEEL_") }
+
 func ours(name string) bool {
-	return strings.HasPrefix(name, "NCCL_IB_") || strings.HasPrefix(name, "NCCL_SOCKET_") || strings.HasPrefix(name, "NCCL_KEEL_")
+	return strings.HasPrefix(name, "NCCL_IB_") || strings.HasPrefix(name, "NCCL_SOCKET_") || own(name)
 }
 
-func (s *Settings) conflicts() (problems []Problem) {
+func (s *Settings) conflicts(env Env) (problems []Problem) {
 	if s.IB.Disable && s.Transport == Verbs {
-		problems = append(problems, Problem{"NCCL_IB_DISABLE", true, "NCCL_IB_DISABLE=1 contradicts NCCL_KEEL_TRANSPORT=verbs; unset one of them"})
+		problems = append(problems, Problem{Name: "NCCL_IB_DISABLE", Fatal: true, Message: "NCCL_IB_DISABLE=1 contradicts NCCL_KEEL_TRANSPORT=verbs; unset one of them"})
+	}
+	if env.Int("NCCL_IB_DATA_DIRECT", 0) > 0 {
+		problems = append(problems, Problem{Name: "NCCL_IB_DATA_DIRECT", Idle: true, Message: fmt.Sprintf("NCCL_IB_DATA_DIRECT=%s has no effect on Keel, which does not use the mlx5 direct DMA path", printable(env["NCCL_IB_DATA_DIRECT"]))})
 	}
 	if s.IB.Timeout == 0 {
-		problems = append(problems, Problem{"NCCL_IB_TIMEOUT", false, "NCCL_IB_TIMEOUT=0 makes the NIC retry for ever, so a lost packet or a silent link fault is never noticed; use 1 to 31"})
+		problems = append(problems, Problem{Name: "NCCL_IB_TIMEOUT", Message: "NCCL_IB_TIMEOUT=0 makes the NIC retry for ever, so a lost packet or a silent link fault is never noticed; use 1 to 31"})
 	}
 	return problems
 }

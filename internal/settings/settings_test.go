@@ -2,6 +2,7 @@ package settings_test
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
@@ -36,6 +37,7 @@ func TestEveryDefaultIsValidAndDocumented(t *testing.T) {
 		}
 		env[v.Name] = v.Default
 	}
+	delete(env, "NCCL_IB_DATA_DIRECT") // to ask for it is to ask for what Keel lacks
 	load(t, env)
 }
 
@@ -50,25 +52,70 @@ func TestSpellings(t *testing.T) {
 	}
 }
 
-func TestBadValuesAreNamedWithWhatIsAllowed(t *testing.T) {
+func TestKeelsOwnBadValuesAreRefused(t *testing.T) {
 	for _, c := range []struct{ name, value, allowed string }{
-		{"NCCL_IB_TIMEOUT", "60", "0 to 31"},
-		{"NCCL_IB_TIMEOUT", "soon", "0 to 31"},
-		{"NCCL_IB_RETRY_CNT", "8", "0 to 7"},
-		{"NCCL_IB_AR_THRESHOLD", "99999999999999999999", "0 or more"},
-		{"NCCL_IB_DISABLE", "yes", "0 or 1"},
 		{"NCCL_KEEL_TRANSPORT", "udp", "auto, verbs, tcp"},
 		{"NCCL_KEEL_PEER_TIMEOUT", "NaN", "seconds"},
-		{"NCCL_IB_ADDR_RANGE", "192.0.2.1", "CIDR"},
-		{"NCCL_IB_HCA", "mlx5_0:one", "name[:port"},
-		{"NCCL_IB_HCA", "mlx5_0,^mlx5_1", "name[:port"},
-		{"NCCL_IB_HCA", "a:1:2:3:4", "name[:port"},
+		{"NCCL_KEEL_ERROR_DELAY", "-1", "seconds"},
+		{"NCCL_KEEL_STAT", "2", "0 or 1"},
 	} {
 		_, _, err := settings.Load(settings.Env{c.name: c.value})
 		if !errors.Is(err, errs.Usage) || !containsAll(err.Error(), c.name, c.value, c.allowed) {
 			t.Errorf("%s=%s gave %v", c.name, c.value, err)
 		}
 	}
+}
+
+// The parity suite compares many more with NCCL itself.
+func TestDoubtfulValuesAreNamedWithTheValueInForce(t *testing.T) {
+	for _, c := range []struct{ name, value, inForce string }{
+		{"NCCL_IB_TIMEOUT", "50", "18"},
+		{"NCCL_IB_TIMEOUT", "soon", "20"},
+		{"NCCL_IB_TIMEOUT", "22 # long", "22"},
+		{"NCCL_IB_RETRY_CNT", "13", "5"},
+		{"NCCL_IB_GID_INDEX", "3,5", "3"},
+		{"NCCL_IB_AR_THRESHOLD", "99999999999999999999", "8192"},
+		{"NCCL_IB_ADAPTIVE_ROUTING", "-1", "1"},
+		{"NCCL_IB_QPS_PER_CONNECTION", "128", "64"},
+		{"NCCL_IB_DISABLE", "yes", "0"},
+		{"NCCL_IB_DISABLE", "2", "1"},
+		{"NCCL_IB_ADDR_FAMILY", "af_inet6", "AF_INET"},
+		{"NCCL_IB_ADDR_RANGE", "192.0.2.1", "if it were unset"},
+		{"NCCL_IB_ADDR_RANGE", "192.0.2.0/24,10.0.0.0/8", "192.0.2.0/24"},
+		{"NCCL_IB_HCA", "mlx5_0:one", "mlx5_0:0"},
+		{"NCCL_IB_HCA", "mlx5_0, mlx5_1", `mlx5_0," mlx5_1"`},
+		{"NCCL_IB_HCA", "=a::2:3:4", "=a::2:3"},
+		{"NCCL_SOCKET_IFNAME", "e", "if it were unset"},
+		{"NCCL_SOCKET_RCVBUF", "0", "-1"},
+	} {
+		_, warnings, err := settings.Load(settings.Env{c.name: c.value})
+		want := fmt.Sprintf("%s=%q acts as %s; allowed: ", c.name, c.value, c.inForce)
+		if err != nil || len(warnings) != 1 || !strings.HasPrefix(warnings[0], want) {
+			t.Errorf("want %q, got %v and %q", want, err, warnings)
+		}
+	}
+}
+
+// No value of NCCL's is refused or breaks a line of the log, and what is in force is then taken as written.
+func FuzzNCCLsVariables(f *testing.F) {
+	for _, value := range []string{"-7", "0x7fffffffff", "^=a:1:2,b", "fd00::/8x", "1\n2"} {
+		f.Add(value)
+	}
+	f.Fuzz(func(t *testing.T, value string) {
+		for _, v := range settings.Table() {
+			if strings.HasPrefix(v.Name, "NCCL_KEEL_") {
+				continue
+			}
+			env := settings.Env{v.Name: value}
+			if _, warnings, err := settings.Load(env); err != nil || strings.Contains(strings.Join(warnings, ""), "\n") {
+				t.Fatalf("%s=%q gives %v and %q", v.Name, value, err, warnings)
+			}
+			inForce := settings.InForce(env)[v.Name]
+			if again := settings.InForce(settings.Env{v.Name: inForce})[v.Name]; again != inForce && !strings.Contains(inForce, `"`) {
+				t.Fatalf("%s=%q acts as %s, which acts as %s", v.Name, value, inForce, again)
+			}
+		}
+	})
 }
 
 func containsAll(text string, parts ...string) bool {
@@ -81,7 +128,7 @@ func containsAll(text string, parts ...string) bool {
 }
 
 func TestWarnings(t *testing.T) {
-	for _, name := range []string{"NCCL_IB_DATA_DIRECT", "NCCL_KEEL_TRANSPROT", "NCCL_IB_TIMEOUT"} {
+	for _, name := range []string{"NCCL_SOCKET_INLINE", "NCCL_KEEL_TRANSPROT", "NCCL_IB_TIMEOUT"} {
 		_, warnings, err := settings.Load(settings.Env{name: "0", "NCCL_DEBUG": "INFO"})
 		if err != nil || len(warnings) != 1 || !strings.HasPrefix(warnings[0], name+"=0") {
 			t.Errorf("%s=0 gave %v and the warnings %q", name, err, warnings)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -16,6 +17,7 @@ import (
 const maxInterfaces = 16
 
 // Interface is a network interface, with the address by which Keel would use it.
+// As for NCCL, an address with a label of its own, such as eth0:1, is another interface.
 type Interface struct {
 	Name  string
 	Index int
@@ -27,126 +29,185 @@ type Interface struct {
 
 // Interfaces lists every interface, the chosen ones first. It fails if none is chosen.
 func Interfaces(s *settings.Socket) (all []Interface, warnings []string, err error) {
-	found, err := net.Interfaces()
+	links, err := net.Interfaces()
 	if err != nil {
 		return nil, nil, fmt.Errorf("listing network interfaces: %w", err)
 	}
+	addresses, err := runningAddresses(links)
+	if err != nil {
+		return nil, nil, fmt.Errorf("listing network addresses: %w", err)
+	}
+	usable := firstOfEach(slices.DeleteFunc(slices.Clone(addresses), func(i Interface) bool {
+		return s.Family != settings.AnyFamily && i.Addr.Addr().Is4() != (s.Family == settings.IPv4)
+	}))
+	var c choice
+	if s.Interfaces.Text != "" {
+		c = byFilter(usable, &s.Interfaces)
+	} else {
+		c = automatic(usable, addresses, s.CommID)
+	}
+
+	all = slices.Clone(c.chosen)
+	for n := maxInterfaces; n < len(all); n++ {
+		all[n].Rejected = fmt.Sprintf("comes after the first %d", maxInterfaces)
+	}
+	for _, i := range usable {
+		i.Rejected = c.whyNot(i)
+		all = append(all, i)
+	}
+	for _, link := range links {
+		all = append(all, Interface{Name: link.Name, Index: link.Index, MTU: link.MTU, Rejected: whyUnusable(link, s.Family)})
+	}
+	all = firstOfEach(all)
+
 	var names []settings.Candidate
-	for _, f := range found {
-		all = append(all, describe(f, s.Family))
-		names = append(names, settings.Candidate{Name: f.Name, Port: settings.Unset})
-	}
-	warnings = s.Interfaces.Surprises("NCCL_SOCKET_IFNAME", names)
-	if choose(all, s); len(Chosen(all)) > 0 {
-		return all, warnings, nil
-	}
 	var reasons []string
 	for _, i := range all {
+		names = append(names, settings.Candidate{Name: i.Name, Port: settings.Unset})
 		reasons = append(reasons, i.Name+" "+i.Rejected)
 	}
-	return all, warnings, errs.Usage.Errorf("no network interface is usable (%s); check NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY", strings.Join(reasons, "; "))
+	warnings = append(s.Interfaces.Surprises("NCCL_SOCKET_IFNAME", names), c.warnings...)
+	if len(c.chosen) == 0 {
+		err = errs.Usage.Errorf("no network interface is usable (%s); check NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY", strings.Join(reasons, "; "))
+	}
+	return all, warnings, err
 }
 
 // Chosen returns the interfaces in use, of a list from [Interfaces].
 func Chosen(all []Interface) []Interface {
-	return slices.DeleteFunc(slices.Clone(all), func(i Interface) bool { return i.Rejected != "" })
+	return only(all, func(i Interface) bool { return i.Rejected == "" })
 }
 
-func describe(f net.Interface, family settings.Family) Interface {
-	i := Interface{Name: f.Name, Index: f.Index, MTU: f.MTU}
-	addrs, err := f.Addrs()
-	for _, a := range addrs {
-		p, err := netip.ParsePrefix(a.String())
-		if err != nil || family != settings.AnyFamily && p.Addr().Is4() != (family == settings.IPv4) {
-			continue
-		}
-		if !i.Addr.IsValid() || addressRank(p.Addr()) < addressRank(i.Addr.Addr()) {
-			i.Addr = p
-		}
-	}
+func only(all []Interface, keep func(Interface) bool) []Interface {
+	return slices.DeleteFunc(slices.Clone(all), func(i Interface) bool { return !keep(i) })
+}
+
+// firstOfEach keeps the first entry with each name.
+func firstOfEach(all []Interface) []Interface {
+	seen := map[string]bool{}
+	return only(all, func(i Interface) bool {
+		first := !seen[i.Name]
+		seen[i.Name] = true
+		return first
+	})
+}
+
+func whyUnusable(link net.Interface, family settings.Family) string {
 	switch {
-	case f.Flags&net.FlagUp == 0 || f.Flags&net.FlagRunning == 0:
-		i.Rejected = "is down"
-	case err != nil:
-		i.Rejected = "has addresses that cannot be read: " + err.Error()
-	case !i.Addr.IsValid() && family != settings.AnyFamily:
-		i.Rejected = "has no address of the family that NCCL_SOCKET_FAMILY asks for"
-	case !i.Addr.IsValid():
-		i.Rejected = "has no address"
+	case link.Flags&net.FlagRunning == 0:
+		return "is down"
+	case family != settings.AnyFamily:
+		return "has no address of the family that NCCL_SOCKET_FAMILY asks for"
 	}
-	return i
+	return "has no address"
 }
 
-func addressRank(a netip.Addr) int {
-	switch {
-	case a.IsLinkLocalUnicast():
-		return 2
-	case a.Is6():
-		return 1
-	}
-	return 0
+// choice is the interfaces to use, in the order of NCCL's device numbers.
+type choice struct {
+	chosen   []Interface
+	whyNot   func(Interface) string
+	warnings []string
 }
 
-// choose keeps the best class of the interfaces that the filter admits.
-func choose(all []Interface, s *settings.Socket) {
-	best := len(classes)
-	for n := range all {
-		i := &all[n]
-		if _, ok := s.Interfaces.Select(i.Name, settings.Unset); !ok && i.Rejected == "" {
-			i.Rejected = "is not selected by NCCL_SOCKET_IFNAME=" + s.Interfaces.Text
+// byFilter takes what NCCL takes, with one exception. A list of exclusions that forgets
+// lo would put it first, where it reaches nothing that the others do not.
+func byFilter(usable []Interface, filter *settings.Filter) choice {
+	admitted := func(i Interface) bool {
+		_, ok := filter.Select(i.Name, settings.Unset)
+		return ok
+	}
+	chosen := only(usable, admitted)
+	// NCCL never takes ::1, which serves Keel when there is nothing else.
+	outward := only(chosen, func(i Interface) bool {
+		return !i.Addr.Addr().IsLoopback() || i.Addr.Addr().Is4() && !filter.Exclude
+	})
+	if len(outward) > 0 {
+		chosen = outward
+	}
+	return choice{chosen: chosen, whyNot: func(i Interface) string {
+		if admitted(i) {
+			return "leads to no other host"
 		}
-		if i.Rejected == "" {
-			best = min(best, classOf(*i, s))
-		}
+		return "is not selected by NCCL_SOCKET_IFNAME=" + filter.Text
+	}}
+}
+
+func prefixed(prefixes ...string) func(Interface) bool {
+	return func(i Interface) bool {
+		return slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(i.Name, p) })
 	}
-	kept := 0
-	for n := range all {
-		switch i := &all[n]; {
-		case i.Rejected != "":
-		case classOf(*i, s) > best:
-			i.Rejected = "ranks below " + classes[best].name
-		case kept == maxInterfaces:
-			i.Rejected = fmt.Sprintf("comes after the first %d", maxInterfaces)
-		default:
-			kept++
+}
+
+var containerBridge = regexp.MustCompile(`^(br-[0-9a-f]{12}$|cni|podman)`)
+
+// leadsOut is false for what seldom reaches another host: the bridge of a container
+// network, or a link with only the IPv6 address that every link gets, as a container's veth.
+func leadsOut(i Interface) bool {
+	ip := i.Addr.Addr()
+	return !containerBridge.MatchString(i.Name) && (ip.Is4() || !ip.IsLinkLocalUnicast())
+}
+
+// automatic takes the first class that has an interface, in NCCL's order. Within it, those
+// that seldom lead out give way. NCCL's first always stays, since a job that has come as
+// far as Keel has reached its other hosts through that one.
+func automatic(usable, addresses []Interface, commID string) (c choice) {
+	inward := prefixed("docker", "lo", "virbr")
+	var first, doubtful []Interface
+	for _, class := range []struct {
+		name    string
+		members func() []Interface
+	}{
+		{"IP over InfiniBand", func() []Interface { return only(usable, prefixed("ib")) }},
+		{"the subnet of NCCL_COMM_ID", func() []Interface { return c.towards(commID, addresses) }},
+		{"links that lead to other hosts", func() []Interface { return only(usable, func(i Interface) bool { return !inward(i) }) }},
+	} {
+		members := class.members()
+		if doubtful == nil && len(members) > 0 {
+			doubtful = members
+			first = members[:1]
 		}
-	}
-	slices.SortStableFunc(all, func(a, b Interface) int { return cmp.Compare(min(len(a.Rejected), 1), min(len(b.Rejected), 1)) })
-}
-
-func prefixed(i Interface, prefixes ...string) bool {
-	return slices.ContainsFunc(prefixes, func(p string) bool { return strings.HasPrefix(i.Name, p) })
-}
-
-func routable(i Interface) bool { return !i.Addr.Addr().IsLinkLocalUnicast() }
-func loopback(i Interface) bool { return i.Name == "lo" }
-func bridge(i Interface) bool   { return prefixed(i, "docker", "br-", "virbr", "cni", "podman") }
-
-// The classes of interface, best first. They follow NCCL's order, but container
-// bridges and link-local addresses give way to links that lead somewhere.
-var classes = []struct {
-	name string
-	has  func(Interface, *settings.Socket) bool
-}{
-	{"those named by NCCL_SOCKET_IFNAME", func(_ Interface, s *settings.Socket) bool {
-		return len(s.Interfaces.Terms) > 0 && !s.Interfaces.Exclude
-	}},
-	{"IP over InfiniBand", func(i Interface, _ *settings.Socket) bool { return prefixed(i, "ib") && routable(i) }},
-	{"the subnet of NCCL_COMM_ID", func(i Interface, s *settings.Socket) bool {
-		root, err := netip.ParseAddrPort(s.CommID)
-		return err == nil && i.Addr.Contains(root.Addr().WithZone(""))
-	}},
-	{"routable links", func(i Interface, _ *settings.Socket) bool { return routable(i) && !bridge(i) && !loopback(i) }},
-	{"link-local links", func(i Interface, _ *settings.Socket) bool { return !bridge(i) && !loopback(i) }},
-	{"container bridges", func(i Interface, _ *settings.Socket) bool { return bridge(i) && !prefixed(i, "virbr") }},
-	{"loopback", func(i Interface, _ *settings.Socket) bool { return loopback(i) }},
-}
-
-func classOf(i Interface, s *settings.Socket) int {
-	for n, class := range classes {
-		if class.has(i, s) {
-			return n
+		if c.chosen = only(members, leadsOut); len(c.chosen) > 0 {
+			c.chosen = firstOfEach(append(c.chosen, first...))
+			c.whyNot = below(class.name)
+			return c
 		}
 	}
-	return len(classes)
+	c.chosen, c.whyNot = doubtful, below("links that may lead to other hosts")
+	for _, prefix := range []string{"docker", "lo", "virbr"} {
+		if len(c.chosen) == 0 {
+			c.chosen, c.whyNot = only(usable, prefixed(prefix)), below("those whose names begin with "+prefix)
+		}
+	}
+	return c
+}
+
+func below(class string) func(Interface) string {
+	return func(Interface) string { return "ranks below " + class }
+}
+
+// towards returns the first address on the subnet of NCCL_COMM_ID's host, of whatever family.
+func (c *choice) towards(commID string, addresses []Interface) []Interface {
+	if len(commID) < 2 {
+		return nil
+	}
+	root, err := resolve(rootHost(commID))
+	if err != nil {
+		c.warnings = append(c.warnings, fmt.Sprintf("NCCL_COMM_ID=%q has no say in the choice of interface: %v", commID, err))
+		return nil
+	}
+	near := only(addresses, func(i Interface) bool {
+		return i.Addr.Contains(root.WithZone("")) && cmp.Or(root.Zone(), i.Name) == i.Name
+	})
+	return near[:min(len(near), 1)]
+}
+
+// rootHost returns the host of "host:port" or "[address%interface]:port". Of a list, NCCL takes the first.
+func rootHost(commID string) string {
+	if bracketed, ok := strings.CutPrefix(commID, "["); ok {
+		host, _, _ := strings.Cut(bracketed, "]")
+		return host
+	}
+	entry, _, _ := strings.Cut(strings.TrimLeft(commID, ","), ",")
+	host, _, _ := strings.Cut(entry, ":")
+	return host
 }

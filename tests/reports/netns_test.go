@@ -63,9 +63,10 @@ func TestInterfacesThatLeadSomewhereComeFirst(t *testing.T) {
 	chosen("lo")
 	for i, step := range []struct{ link, address, want string }{
 		{"docker0", "172.17.0.1/16", "docker0"},
-		{"br-x", "172.18.0.1/16", "docker0 br-x"},
 		{"veth0", "fe80::1/64", "veth0"},
-		{"eth0", "10.77.0.1/24", "eth0"},
+		{"br-uplink", "10.77.2.1/24", "br-uplink"},
+		{"br-0123456789ab", "172.18.0.1/16", "br-uplink"},
+		{"eth0", "10.77.0.1/24", "br-uplink eth0"},
 		{"ib0", "10.77.1.1/24", "ib0"},
 	} {
 		s.ip(p, "link add name %s type veth peer name far%d", step.link, i)
@@ -74,8 +75,8 @@ func TestInterfacesThatLeadSomewhereComeFirst(t *testing.T) {
 		s.awaitCarrier(p, step.link)
 		chosen(strings.Fields(step.want)...)
 	}
-	p.Setenv("NCCL_SOCKET_IFNAME=^ib")
-	chosen("eth0")
+	p.Setenv("NCCL_SOCKET_IFNAME=^docker0,br-,veth")
+	chosen("eth0", "ib0")
 	p.Setenv("NCCL_SOCKET_IFNAME=docker")
 	chosen("docker0")
 }

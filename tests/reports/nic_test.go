@@ -62,7 +62,8 @@ func TestGIDIsChosenPerPortAmongHoles(t *testing.T) {
 	})
 	t.Run("ForcedOnOne", func(t *testing.T) {
 		s := simulate(t, hardware, "NCCL_IB_GID_INDEX=7")
-		s.assert(slices.Equal(s.names(s.open()), []string{"sim0"}), "a port with an empty GID is in use")
+		s.across().Prove(10000)
+		s.eachQP(func(qp simnic.QP) bool { return qp.Device == "sim0" })
 		s.warned(1, "sim1", "index 7 is empty", `11 \(10.0.0.2, v2\)`)
 	})
 }

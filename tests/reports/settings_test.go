@@ -4,7 +4,6 @@ import (
 	"path/filepath"
 	"testing"
 
-	"keel/tests/harness"
 	"keel/tests/simnic"
 )
 
@@ -47,13 +46,21 @@ func TestStandardSettingsReachTheDevices(t *testing.T) {
 }
 
 // open-thoughts/OpenThoughts-Agent#77
-func TestTimeoutAndRetriesNeverWrap(t *testing.T) {
-	for _, setting := range []string{"NCCL_IB_TIMEOUT=60", "NCCL_IB_TIMEOUT=long", "NCCL_IB_RETRY_CNT=8", "NCCL_IB_RETRY_CNT=15"} {
+func TestWrappedTimeoutAndRetriesArePointedOut(t *testing.T) {
+	for setting, c := range map[string]struct {
+		timeout, retries int
+		warning          string
+	}{
+		"NCCL_IB_TIMEOUT=50":   {18, 7, "acts as 18"},
+		"NCCL_IB_TIMEOUT=long": {20, 7, "acts as 20"},
+		"NCCL_IB_RETRY_CNT=8":  {20, 0, "acts as 0"},
+		"NCCL_IB_RETRY_CNT=13": {20, 5, "acts as 5"},
+	} {
 		t.Run(setting, func(t *testing.T) {
 			s := simulate(t, simnic.Default(), setting)
-			_, err := s.Process(0).Init(harness.NewestNet, harness.NoTrafficClass)
-			s.fails(err, harness.InvalidUsage)
-			s.warned(1, "NCCL_IB_", "allowed")
+			s.across().Prove(100)
+			s.eachQP(func(qp simnic.QP) bool { return qp.Timeout == c.timeout && qp.Retries == c.retries })
+			s.warned(1, "NCCL_IB_", c.warning, "allowed")
 		})
 	}
 	for setting, total := range map[string]string{"NCCL_IB_TIMEOUT=20": "34.36s", "NCCL_IB_TIMEOUT=2": "131µs", "NCCL_IB_TIMEOUT=0": "ever"} {

@@ -41,6 +41,8 @@ type Device struct {
 	// "pci0000:00/0000:00:01.0/0000:01:00.0". By default each has its own root port.
 	PCI   string
 	Ports []Port // one
+	// Virtual leaves it without a place on any bus, like Soft-RoCE.
+	Virtual bool
 	// OpenError makes ibv_open_device fail.
 	OpenError unix.Errno
 
@@ -55,6 +57,9 @@ type Device struct {
 	// memory. Verbs promises rising order only where ibv_query_qp_data_in_order says so.
 	// NCCL's own transport polls the end of a credit, and is not safe on such a device.
 	Unordered bool
+	// Truncates keeps the low bits of a timeout, retry count or service level that is
+	// out of range, as mlx5 does, and counts no violation.
+	Truncates bool
 	// ECE is the options that the device offers, or 0 if it lacks ECE.
 	ECE uint32
 }
@@ -72,6 +77,11 @@ type Port struct {
 	// GIDs is the start of a table of 32. By default index 0 is link-local, and on
 	// RoCE index 1 is 10.<Network>.<i>.<port>; both are v2.
 	GIDs []GID
+	// ForeignGIDs is how many of them, from 0 on, are the host's as DOCA-OFED shows them in
+	// a macvlan pod: verbs lists them, sysfs answers EINVAL for their type, and RTR gives ENODEV.
+	ForeignGIDs int
+	// EffectiveSpeed is the Mbit/s that ibv_query_port_speed reports, or 0 if the driver lacks it.
+	EffectiveSpeed int
 	// Network is the rail. Only ports on the same one reach each other.
 	Network int
 	// Routed drops what is sent from a RoCE v1 or link-local GID.
@@ -210,6 +220,7 @@ func (d *Device) toC() C.struct_simnic_device {
 		max_qps: C.int(cmp.Or(d.MaxQPs, 1<<18)), max_wrs: C.int(cmp.Or(d.MaxWRs, 32768)), max_cqes: C.int(cmp.Or(d.MaxCQEs, 1<<22-1)),
 		max_reads: C.int(cmp.Or(d.MaxReads, 16)), max_inline: C.int(max(cmp.Or(d.MaxInline, 512), 0)),
 		atomics: C.bool(!d.NoAtomics), dmabuf: C.bool(d.DMABuf), unordered: C.bool(d.Unordered), ece_options: C.uint32_t(d.ECE),
+		truncates: C.bool(d.Truncates),
 	}
 	setText(device.name[:], d.Name)
 	return device
@@ -230,6 +241,7 @@ func (p Port) toC() (C.struct_simnic_port, error) {
 		infiniband: C.bool(p.InfiniBand), other_link: C.bool(p.OtherLink), down: C.bool(p.Down), needs_grh: C.bool(p.NeedsGRH), routed: C.bool(p.Routed),
 		lid: C.uint16_t(p.LID), width: C.uint8_t(link.width), speed: C.uint32_t(link.lane), network: C.int(p.Network),
 		mtu: C.uint32_t(cmp.Or(p.MTU, 4096)), max_message: C.uint32_t(cmp.Or(p.MaxMessage, 1<<30)),
+		foreign_gids: C.uint8_t(p.ForeignGIDs), effective_speed: C.uint16_t(p.EffectiveSpeed / 100),
 	}
 	for i, g := range p.GIDs {
 		port.gids[i] = g.toC()

@@ -39,8 +39,10 @@ struct simnic_gid {
 
 struct simnic_port {
   bool infiniband, other_link, down, needs_grh, routed;
+  uint8_t foreign_gids; // how many entries, from 0 on, belong to another network namespace
   uint16_t lid;
   uint8_t width;  // as in ibv_port_attr
+  uint16_t effective_speed; // what ibv_query_port_speed answers, or 0 if the driver lacks it
   uint32_t speed; // as in ibv_port_attr, extended speeds included
   uint32_t mtu, max_message;
   int network;
@@ -54,6 +56,7 @@ struct simnic_device {
   int max_qps, max_wrs, max_cqes, max_reads, max_inline;
   bool atomics, dmabuf;
   bool unordered;       // a torn write lands in any order, even in strictly ordered memory
+  bool truncates;       // attributes that are too wide lose their high bits, and are no violation
   uint32_t ece_options; // 0 if the device has no ECE
 };
 

@@ -7,6 +7,9 @@ import (
 	"path/filepath"
 )
 
+// unreadable is a file that anyone may open, and whose read fails with EINVAL.
+const unreadable = "/proc/self/ns/net"
+
 // writeSysfs lays out what the kernel would show of the devices as configured.
 // Later changes to ports and GIDs show only through verbs.
 func (c *Config) writeSysfs() (err error) {
@@ -40,15 +43,20 @@ func (c *Config) writeSysfs() (err error) {
 			link(pci+"/subsystem", filepath.Join(c.Sysfs, "bus/pci"))
 			linked[pci] = true
 		}
-		link(dir+"/device", "../..")
+		if !d.Virtual {
+			link(dir+"/device", "../..")
+		}
 		link("class/infiniband/"+d.Name, "../../"+dir)
 		for i, p := range d.Ports {
 			port := fmt.Sprintf("%s/ports/%d/", dir, i+1)
 			write(port+"state", pick(p.Down, "1: DOWN", "4: ACTIVE"))
 			write(port+"link_layer", pick(p.InfiniBand, "InfiniBand", "Ethernet"))
 			for index, g := range p.GIDs {
-				if g.IP.IsValid() {
-					write(fmt.Sprint(port, "gid_attrs/types/", index), pick(g.Version == 2 && !p.InfiniBand, "RoCE v2", "IB/RoCE v1"))
+				kind := fmt.Sprint(port, "gid_attrs/types/", index)
+				if index < p.ForeignGIDs || !g.IP.IsValid() {
+					link(kind, unreadable)
+				} else {
+					write(kind, pick(g.Version == 2 && !p.InfiniBand, "RoCE v2", "IB/RoCE v1"))
 				}
 			}
 		}

@@ -30,7 +30,7 @@ func TestBenchUnderMPIRun(t *testing.T) {
 
 func TestDoctorUnderMPIRun(t *testing.T) {
 	mpirun(t, "doctor").Exits(0).Says("ok ok ok")
-	mpirun(t, "doctor", "NCCL_IB_TIMEOUT=99").Exits(1).Says("every host:", "1 error,")
+	mpirun(t, "doctor", "NCCL_KEEL_PEER_TIMEOUT=1").Exits(1).Says("every host:", "1 error,")
 }
 
 func TestMetricsPassPromtool(t *testing.T) {

@@ -48,6 +48,16 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
   return query_port(context, number, (struct ibv_port_attr *)out, OLDEST_PORT_ATTR);
 }
 
+int ibv_query_port_speed(struct ibv_context *context, uint32_t number, uint64_t *speed) {
+  EXCLUSIVE;
+  if (!alive(&CONTEXT(context)->object, __func__)) return EINVAL;
+  const struct port *port = port_of(CONTEXT(context)->device, number);
+  if (!port) return EINVAL;
+  if (!port->is.effective_speed) return EOPNOTSUPP;
+  *speed = port->is.effective_speed;
+  return call_fault(shard, __func__);
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *ibv) {
   EXCLUSIVE;
   struct device *device = OUTER(ibv, struct device, ibv);

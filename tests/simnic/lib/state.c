@@ -43,6 +43,12 @@ static void merge(struct ibv_qp_attr *to, const struct ibv_qp_attr *from, int ma
 #undef TAKE
 }
 
+static void keep_low_bits(struct ibv_qp_attr *a) {
+  a->timeout &= 31;
+  a->retry_cnt &= 7;
+  a->ah_attr.sl &= 15;
+}
+
 // Returns the name of an attribute that is out of range, or NULL.
 static const char *misfit(const struct qp *qp, const struct ibv_qp_attr *a, int mask) {
   const struct port *port = port_of(qp->device, a->port_num);
@@ -63,6 +69,7 @@ static const char *misfit(const struct qp *qp, const struct ibv_qp_attr *a, int 
 static int look_up(struct qp *qp, const struct ibv_qp_attr *a, int mask) {
   if (a->pkey_index > 1) return EINVAL;
   if (!(mask & IBV_QP_AV) || !a->ah_attr.is_global) return 0;
+  if (a->ah_attr.grh.sgid_index < qp_port(qp)->is.foreign_gids) return ENODEV;
   const struct simnic_gid *source = gid_at(qp_port(qp), a->ah_attr.grh.sgid_index);
   if (source) qp->source = *source;
   return source ? 0 : ENODATA;
@@ -84,6 +91,7 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask) {
   if (error) return error;
   struct ibv_qp_attr next = qp->attr;
   merge(&next, attr, mask);
+  if (qp->device->is.truncates) keep_low_bits(&next);
   enum ibv_qp_state from = qp->attr.qp_state, to = next.qp_state;
   if (qp->device->dead && to != IBV_QPS_ERR) return EIO;
   if (!step_allowed(from, to, mask & ~IBV_QP_STATE)) {

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 
 	"keel/internal/settings"
@@ -22,6 +23,7 @@ const (
 	Environment = "environment"
 
 	longestValue = 1023 // NCCL cuts the rest off
+	longestLine  = 4095 // NCCL takes the rest for another line
 	largestFile  = 1 << 20
 )
 
@@ -76,11 +78,13 @@ func (c *Config) read(path string, named bool) {
 	}
 }
 
+const resave = "Save it as UTF-8 without a byte order mark, with Unix line endings."
+
 func (c *Config) parse(path, text string) {
-	const resave = "Save it as UTF-8 without a byte order mark, with Unix line endings."
 	if strings.Contains(text, "\x00") {
-		c.troublef(resave, "%s is UTF-16 or binary, which NCCL cannot read", path)
-		return
+		c.troublef(resave, "%s is UTF-16 or binary, and NCCL reads each line only up to its first zero byte", path)
+		// What is wrong with the single lines follows from that.
+		defer func(known []Trouble) { c.Troubles = known }(c.Troubles)
 	}
 	if strings.Contains(strings.ReplaceAll(text, "\r\n", ""), "\r") {
 		c.troublef(resave, "%s has a CR without LF, which does not end a line for NCCL", path)
@@ -89,19 +93,28 @@ func (c *Config) parse(path, text string) {
 	}
 	for i, line := range strings.Split(text, "\n") {
 		at := fmt.Sprintf("%s:%d", path, i+1)
-		line = strings.TrimSuffix(line, "\r")
-		name, value, assigns := strings.Cut(line, "=")
-		switch bare := strings.TrimSpace(strings.TrimPrefix(line, "\ufeff")); {
-		case bare == "" || bare[0] == '#':
-		case !assigns || name == "":
-			c.troublef("Write NAME=value, or begin the line with #.", "%s: NCCL skips the line %q", at, line)
-		case strings.HasPrefix(name, "\ufeff"):
-			c.troublef(resave, "%s: a byte order mark hides %s from NCCL", at, name[len("\ufeff"):])
-		case !plainName.MatchString(name):
-			c.troublef("Write NAME=value from the first column, without export, quotes or spaces.", "%s: NCCL takes %q for the name, so the line has no effect", at, name)
-		default:
-			c.assign(at, name, value)
+		if len(line) > longestLine {
+			c.troublef("Shorten the line.", "%s: NCCL takes what follows each %d bytes for another line", at, longestLine)
 		}
+		for piece := range slices.Chunk([]byte(line), longestLine) {
+			seen, _, _ := strings.Cut(string(piece), "\x00")
+			c.parseLine(at, strings.TrimSuffix(seen, "\r"))
+		}
+	}
+}
+
+func (c *Config) parseLine(at, line string) {
+	name, value, assigns := strings.Cut(line, "=")
+	switch bare := strings.TrimSpace(strings.TrimPrefix(line, "\ufeff")); {
+	case bare == "" || bare[0] == '#':
+	case !assigns || name == "":
+		c.troublef("Write NAME=value, or begin the line with #.", "%s: NCCL skips the line %q", at, line)
+	case strings.HasPrefix(name, "\ufeff"):
+		c.troublef(resave, "%s: a byte order mark hides %s from NCCL", at, name[len("\ufeff"):])
+	case !plainName.MatchString(name):
+		c.troublef("Write NAME=value from the first column, without export, quotes or spaces.", "%s: NCCL takes %q for the name, so the line has no effect", at, name)
+	default:
+		c.assign(at, name, value)
 	}
 }
 

@@ -23,10 +23,14 @@ func (r *report) compareHosts() {
 	check(r.Hosts, warning, "the version of the command", sameRelease, func(h *host) string { return h.Release })
 	check(r.Hosts, warning, "the version of the plugin", sameRelease, func(h *host) string { return h.Plugin.Release })
 	check(r.Hosts, fault, "transport", "Mend RDMA on the hosts that use TCP, or set NCCL_KEEL_TRANSPORT=tcp on all.", func(h *host) string { return h.Transport })
+	inForce := map[*host]map[string]string{}
+	for _, h := range r.Hosts {
+		inForce[h] = h.inForce()
+	}
 	for _, v := range settings.Table() {
 		if v.Supported() && !slices.Contains(ofOneHost, v.Name) {
 			check(r.Hosts, warning, v.Name, "Give it one value everywhere. Compare each host's nccl.conf; mpirun passes a variable on only with -x.",
-				func(h *host) string { return cmp.Or(h.setting(v.Name), v.Default, "unset") })
+				func(h *host) string { return cmp.Or(inForce[h][v.Name], "unset") })
 		}
 	}
 	alike := slices.DeleteFunc(slices.Clone(r.Hosts), func(h *host) bool { return h.Transport != r.Hosts[0].Transport })

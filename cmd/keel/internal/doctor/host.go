@@ -31,6 +31,9 @@ type host struct {
 	MemoryLock int64    `json:"memlock"`
 	OpenFiles  int64    `json:"open_files"`
 	Findings   findings `json:"findings,omitempty"`
+
+	// gpuDrivenGIN says that NCCL could have the GPU drive GIN here.
+	gpuDrivenGIN bool
 }
 
 func (h *host) String() string { return fmt.Sprintf("%s (rank %d)", h.Name, h.Rank) }
@@ -47,6 +50,7 @@ func examine(ctx context.Context, config *conf.Config) (*host, settings.Env) {
 	h.checkLimits()
 	h.checkGPUDirect(s.Sysfs)
 	h.checkPlugin(ctx, config.Env)
+	h.checkNCCL(ctx)
 	return h, with(env, "NCCL_KEEL_STAT", "0")
 }
 

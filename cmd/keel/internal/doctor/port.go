@@ -50,9 +50,21 @@ func (h *host) checkPorts(s *settings.Settings) {
 	} else if s.Transport == settings.TCP {
 		off = "is turned off by NCCL_KEEL_TRANSPORT=tcp"
 	}
-	for _, n := range f.NICs {
-		h.Ports = append(h.Ports, describeNIC(n, off))
+	for _, n := range f.Numbered {
+		p := describeNIC(n.Carrier, off)
+		if n.Carrier != n {
+			p.Name = fmt.Sprintf("%s (carried by %s)", n.Name, p.Name)
+		}
+		h.Ports = append(h.Ports, p)
 	}
+	inUse := f.NICs
+	if off != "" {
+		inUse = nil
+	}
+	for _, d := range core.Displaced(s, inUse) {
+		h.Findings.adopt(warning, "plugin", d.String(), "")
+	}
+	h.gpuDrivenGIN = core.GPUDrivenGIN(s, inUse)
 	for _, r := range f.Rejected {
 		reason, _, _ := strings.Cut(r.Reason, "; ")
 		h.Ports = append(h.Ports, &port{Name: strings.TrimSuffix(r.String(), " "+r.Reason), Rejected: reason})

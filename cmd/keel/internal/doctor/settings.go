@@ -18,12 +18,13 @@ type setting struct {
 	Source string `json:"source"`
 }
 
-// setting returns a variable's value, or "".
-func (h *host) setting(name string) string {
-	if i := slices.IndexFunc(h.Settings, func(s setting) bool { return s.Name == name }); i >= 0 {
-		return strings.TrimSpace(h.Settings[i].Value)
+// inForce returns what Keel makes of the host's variables.
+func (h *host) inForce() map[string]string {
+	env := settings.Env{}
+	for _, s := range h.Settings {
+		env[s.Name] = s.Value
 	}
-	return ""
+	return settings.InForce(env)
 }
 
 // ncclNames are NCCL's own variables that decide whether Keel is used, are set beside them, or look like a misspelling.
@@ -77,11 +78,14 @@ func (h *host) checkSettings(config *conf.Config) (*settings.Settings, settings.
 		case p.Fatal:
 			h.Findings.adopt(fault, "settings", message, "Correct it.")
 			delete(env, p.Name)
-		case strings.Contains(p.Message, "no effect"):
+		case p.Idle:
 			h.Findings.addf(warning, "settings", "Remove it, unless NCCL's own transports need it; keel settings lists what Keel reads.", "%s", message)
 		default:
 			h.Findings.adopt(warning, "settings", message, "Remove it.")
 		}
+	}
+	if name := env["NCCL_ENV_PLUGIN"]; name != "" && !strings.EqualFold(name, "none") {
+		h.Findings.addf(note, "settings", "Give keel doctor the plugin's values in its environment.", "a job takes its settings from NCCL_ENV_PLUGIN=%q, which this command does not load", name)
 	}
 	s, _ := settings.Parse(env)
 	return s, env

@@ -3,6 +3,7 @@ package manual
 
 import (
 	"cmp"
+	_ "embed"
 	"fmt"
 	"slices"
 	"strings"
@@ -26,6 +27,8 @@ type entry struct {
 	Doc       string `json:"doc"`
 	Value     string `json:"value,omitempty"`
 	Source    string `json:"source,omitempty"`
+	// InForce is what Keel makes of the value, or of its absence.
+	InForce string `json:"in_force,omitempty"`
 }
 
 // Run lists the settings, with the values that they have here.
@@ -41,9 +44,10 @@ func (c *Command) Run(out *ui.Output) error {
 		return nil
 	}
 	config := conf.Load()
+	inForce := settings.InForce(config.Env)
 	var entries []entry
 	for _, v := range table {
-		entries = append(entries, entry{v.Name, v.Supported(), v.Default, v.Allowed, v.Doc, config.Env[v.Name], config.Source[v.Name]})
+		entries = append(entries, entry{v.Name, v.Supported(), v.Default, v.Allowed, v.Doc, config.Env[v.Name], config.Source[v.Name], inForce[v.Name]})
 	}
 	return out.Result(entries, func() {
 		for _, e := range entries {
@@ -52,7 +56,11 @@ func (c *Command) Run(out *ui.Output) error {
 			} else {
 				out.Headingf("%s=%s (%s)", e.Name, e.Value, e.Source)
 			}
-			if out.Linef("  %s", strings.ReplaceAll(e.Doc, "`", "")); e.Supported {
+			out.Linef("  %s", strings.ReplaceAll(e.Doc, "`", ""))
+			if e.Supported && e.InForce != cmp.Or(e.Value, e.Default) {
+				out.Linef("  In force: %s.", cmp.Or(e.InForce, "unset"))
+			}
+			if e.Supported {
 				out.Linef("  Default: %s. Allowed: %s", cmp.Or(e.Default, "unset"), e.Allowed)
 			} else {
 				out.Linef("  Has no effect.")
@@ -61,20 +69,11 @@ func (c *Command) Run(out *ui.Output) error {
 	})
 }
 
-const introduction = `# Settings
+//go:embed introduction.txt
+var introduction string
 
-<!-- Made by "make docs" from internal/settings/table.go. -->
-
-Keel takes its settings from the environment. NCCL adds the lines of ~/.nccl.conf (or of the file in
-` + "`NCCL_CONF_FILE`" + `) and then of /etc/nccl.conf; the first to set a name wins. An empty value means the
-default. Integers may be decimal, hexadecimal or octal.
-
-A value that is not allowed stops Keel with a message that names it, and NCCL then falls back on its own
-transports unless ` + "`NCCL_NET=Keel`" + ` is set. ` + "`keel doctor`" + ` finds such values, and misspelt names.
-` + "`keel settings`" + ` prints this page's tables with the values in force.
-
-NCCL's variables have the defaults of NCCL 2.32, except where a row says what NCCL does instead.
-`
+//go:embed choices.txt
+var choices string
 
 func section(v settings.Variable) string {
 	switch {
@@ -82,6 +81,8 @@ func section(v settings.Variable) string {
 		return "NCCL settings without effect"
 	case strings.HasPrefix(v.Name, "NCCL_KEEL_"):
 		return "Keel's own"
+	case slices.Contains([]string{"NCCL_COLLNET_ENABLE", "NCCL_IB_DATA_DIRECT", "NCCL_GIN_TYPE"}, v.Name):
+		return "What Keel displaces"
 	case strings.Contains(v.Name, "SOCK") || v.Name == "NCCL_COMM_ID":
 		return "TCP and the control channel"
 	}
@@ -104,4 +105,9 @@ func writePage(out *ui.Output, table []settings.Variable) {
 		}
 		fmt.Fprintf(out, "| `%s` | %s |\n", v.Name, cells)
 	}
+	fmt.Fprint(out, "\n## Other variables\n\n| Name | Meaning |\n|---|---|\n")
+	for _, o := range others {
+		fmt.Fprintf(out, "| %s | %s |\n", o.names, o.doc)
+	}
+	fmt.Fprint(out, choices)
 }
