@@ -2,11 +2,12 @@ package ncclnet
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
+	"keel/internal/clock"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/gate"
@@ -65,11 +66,17 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 		return nil, err
 	}
 	h, err := peer.ParseHandle(to)
+	if errors.As(err, new(*peer.ForeignError)) {
+		err = fmt.Errorf("sending from %s (%s): %w", n.in.Node.Self(), d.Name, err)
+	}
 	if err != nil {
+		n.in.Node.Confide(err)
 		return nil, err
 	}
 	if err := n.checkTransport(h.Transport); err != nil {
-		return nil, fmt.Errorf("connecting to %s: %w", h.Addrs[0].Addr(), err)
+		err = fmt.Errorf("connecting to %s: %w", h.Addrs[0].Addr(), err)
+		n.in.Node.Confide(err)
+		return nil, err
 	}
 	first := opening{transport: n.in.Transport, label: o.Label}
 	if n.in.Fabric != nil {
@@ -103,11 +110,11 @@ type Listener struct {
 	device *core.Device
 	handle peer.Handle
 
-	mu       sync.Mutex
-	backlog  []*Receiver
-	err      error     // for the next Accept
-	deadline time.Time // for a sender to arrive
-	refusal  error     // what senders are told once the listener takes no more
+	mu      sync.Mutex
+	backlog []*Receiver
+	err     error         // for the next Accept
+	waiting clock.Instant // since when Accept has been waiting for a sender, or 0
+	refusal error         // what senders are told once the listener takes no more
 }
 
 // Listen returns a listener on a device.
@@ -117,7 +124,7 @@ func (n *Net) Listen(device int) (*Listener, error) {
 		return nil, err
 	}
 	l := &Listener{net: n, index: device, device: d}
-	if l.handle, err = n.in.Node.Serve(peer.Service{Opened: l.opened, Deaf: l.fail}, d.Interface); err != nil {
+	if l.handle, err = n.in.Node.Serve(peer.Service{Opened: l.opened}, d.Interface); err != nil {
 		return nil, err
 	}
 	l.handle.Transport = n.in.Transport
@@ -130,12 +137,6 @@ func (n *Net) Listen(device int) (*Listener, error) {
 
 // Handle returns what a sender needs in order to dial.
 func (l *Listener) Handle() Handle { return l.handle.Bytes() }
-
-func (l *Listener) fail(err error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.err = err
-}
 
 // opened runs on the control channel's reader, so it only starts the work.
 func (l *Listener) opened(ch *peer.Channel, first []byte) {
@@ -196,23 +197,28 @@ func (l *Listener) take() (r *Receiver, err error) {
 	defer l.mu.Unlock()
 	for i, r := range l.backlog {
 		if ready, err := r.comm.Connected(); ready || err != nil {
-			l.backlog, l.deadline = slices.Delete(l.backlog, i, i+1), time.Time{}
+			l.backlog, l.waiting = slices.Delete(l.backlog, i, i+1), 0
 			if err != nil {
 				err = &SetupError{r.Label, err}
 			}
 			return r, err
 		}
 	}
-	switch limit := l.net.in.Settings.SetupTimeout; {
+	switch limit, deaf := l.net.in.Settings.SetupTimeout, l.net.in.Node.Deaf(); {
 	case l.refusal != nil:
 		err = errs.Usage.Errorf("the listener has been closed")
 	case l.err != nil:
 		err, l.err = l.err, nil
+	// A connection over verbs that has got this far needs no further socket.
+	case deaf != nil && (len(l.backlog) == 0 || l.net.in.Fabric == nil):
+		err = deaf
 	case limit == 0 || len(l.backlog) > 0:
-	case l.deadline.IsZero():
-		l.deadline = time.Now().Add(limit)
-	case time.Now().After(l.deadline):
-		err = errs.Remote.Errorf("no peer connected to %s within NCCL_KEEL_SETUP_TIMEOUT (%s); see whether the sending rank is alive, and can reach this address", l.handle.Addrs[0], limit)
+	case l.waiting == 0:
+		l.waiting = clock.Now()
+	case clock.Since(l.waiting) > limit:
+		err = errs.Remote.Errorf("no peer connected to %s on %s within NCCL_KEEL_SETUP_TIMEOUT (%s); see whether the sending rank is alive, and can reach this address. "+
+			"If it has logged an address of family %d, the sending end probably runs without Keel: run keel doctor on its host",
+			l.handle.Addrs[0], l.net.in.Node.Self(), limit, peer.HandleAsFamily)
 	}
 	return nil, err
 }

@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"context"
 	"crypto/subtle"
 	"errors"
 	"fmt"
@@ -18,9 +19,10 @@ const (
 	// more pushes the oldest out; if that was a slow peer, it dials again.
 	maxGreetings    = 128
 	greetingTimeout = 10 * time.Second
-	// A node that has failed to accept this often in a row tells its services.
-	acceptAttempts = 10
-	acceptPause    = 10 * time.Millisecond
+	acceptPause     = 10 * time.Millisecond
+	// A node is deaf once it has failed to accept for this long. Whoever is waiting in the
+	// backlog may be a stranger, so descriptors get more time to come free.
+	acceptPatience, acceptShortagePatience = 100 * time.Millisecond, 5 * time.Second
 )
 
 // greetings is the connections whose hello is still to come, oldest first.
@@ -62,10 +64,14 @@ func (g *greetings) remove(c *sock.Conn) bool {
 
 func (n *Node) accept(l *sock.Listener) {
 	defer n.greetings.trim(0)
-	for failures := 0; n.ctx.Err() == nil; {
+	defer n.setDeaf(l, nil)
+	for failing := never; n.ctx.Err() == nil; {
 		c, err := l.Accept()
 		if err == nil {
-			failures = 0
+			if failing != never {
+				failing = never
+				n.setDeaf(l, nil)
+			}
 			// A peer's hello is there by now, and so never competes with strangers.
 			listed := !c.Readable()
 			if listed {
@@ -77,11 +83,42 @@ func (n *Node) accept(l *sock.Listener) {
 		if n.ctx.Err() != nil || n.greetings.trim(0) {
 			continue
 		}
-		if failures++; failures%acceptAttempts == 0 {
-			n.deafen(fmt.Errorf("accepting on %s: %w", l.Addr, err))
+		patience := acceptPatience
+		if sock.Shortage(err) {
+			patience = acceptShortagePatience
+		}
+		if failing == never {
+			failing = now()
+		} else if now()-failing >= patience {
+			n.setDeaf(l, fmt.Errorf("accepting on %s: %w", l.Addr, err))
 		}
 		_ = task.Sleep(n.ctx, acceptPause)
 	}
+}
+
+// setDeaf records why a listener cannot accept, or with nil that it can.
+func (n *Node) setDeaf(l *sock.Listener, err error) {
+	n.mu.Lock()
+	_, was := n.deaf[l]
+	delete(n.deaf, l)
+	if err != nil {
+		n.deaf[l] = err
+	}
+	n.mu.Unlock()
+	if err != nil && !was {
+		n.log.Warnf("%s is %v; its connections go on, and new ones wait", n.Self(), err)
+	}
+}
+
+// Deaf returns why the node has been unable to accept connections for a while, or nil.
+// That concerns only those who are waiting for one.
+func (n *Node) Deaf() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, err := range n.deaf {
+		return err
+	}
+	return context.Cause(n.ctx)
 }
 
 // hear reads the hello on c, and hands c on or closes it.
@@ -93,18 +130,19 @@ func (n *Node) hear(c *sock.Conn, listed bool) {
 		}
 	}()
 	var h hello
-	err := c.SetDeadline(time.Now().Add(greetingTimeout))
-	if err == nil {
-		err = n.readHello(c, &h, &listed)
-	}
+	ctx, cancel := task.Timeout(n.ctx, greetingTimeout, nil)
+	err := c.Until(ctx, func() error { return n.readHello(c, &h, &listed) })
+	cancel()
 	if listed && !n.greetings.remove(c) {
 		return
 	}
-	if err == nil {
-		err = c.SetDeadline(time.Time{})
-	}
-	admitted = err == nil && subtle.ConstantTimeCompare(h.Target[:], n.key[:]) == 1 && n.admit(c, &h)
-	if !admitted && (err == nil || errors.Is(err, errs.Usage)) {
+	known := err == nil && subtle.ConstantTimeCompare(h.Target[:], n.key[:]) == 1
+	admitted = known && n.admit(c, &h)
+	switch {
+	case admitted:
+	case known && n.ctx.Err() == nil:
+		_ = greet(c, &answer{Welcome: h.Purpose == probeRoute, From: Peer{Key: n.key}})
+	case err == nil, errors.Is(err, errs.Usage):
 		_ = greet(c, &answer{}) // so that a peer learns of the stale handle, or of our version
 	}
 }
@@ -128,6 +166,9 @@ func (f readerFunc) Read(b []byte) (int, error) { return f(b) }
 
 // admit reports whether c has found an owner.
 func (n *Node) admit(c *sock.Conn, h *hello) bool {
+	if h.Purpose == probeRoute {
+		return false
+	}
 	if h.Purpose == openStream {
 		take := n.service(h.Token).Stream
 		if take != nil {
@@ -146,14 +187,12 @@ func (n *Node) admit(c *sock.Conn, h *hello) bool {
 	if s == nil {
 		return false
 	}
-	err := c.Set(n.sessionOptions())
-	if err == nil {
-		err = greet(c, &answer{true, self})
-	}
-	if err != nil {
+	keepAlive := n.keepAliveInterval()
+	_ = c.Set(sock.Heartbeat(keepAlive)) // without them the link falls quiet, and is replaced
+	if greet(c, &answer{true, self}) != nil {
 		_ = c.Close() // attaching it all the same starts the search for another
 	}
-	s.attach(c, h.From)
+	s.attach(c, h.From, keepAlive)
 	return true
 }
 

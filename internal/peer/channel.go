@@ -1,8 +1,8 @@
 package peer
 
 import (
+	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"keel/internal/errs"
@@ -68,6 +68,8 @@ type Ending struct {
 	Orderly bool
 	// Notice is nil if the peer sent none.
 	Notice *Notice
+	// Verdict is the one that ended the channel, or Unknown.
+	Verdict Verdict
 	// Err is for the operations that cannot finish now. It is never nil.
 	Err error
 }
@@ -75,19 +77,24 @@ type Ending struct {
 // Channel carries one connection's messages, in order and once each. Nothing on
 // it blocks. Whoever gets a channel closes it.
 type Channel struct {
-	// Wake is raised by a message, by the ending, and when the peer becomes suspect.
+	// Wake is raised by a message, by the ending, and when [Channel.Hindered] has news.
 	Wake task.Signal
 
 	session *session
 	id      uint64
+	opened  instant
 	// The session's lock guards these.
 	inbox  [][]byte
 	ending *Ending
+	// engaged says that the peer has had a word on it.
+	engaged bool
+	// cancel ends the context of [Channel.Context].
+	cancel context.CancelCauseFunc
 }
 
 // newChannel needs s.mu.
 func (s *session) newChannel(id uint64) *Channel {
-	ch := &Channel{Wake: task.NewSignal(), session: s, id: id}
+	ch := &Channel{Wake: task.NewSignal(), session: s, id: id, opened: now()}
 	s.channels[id] = ch
 	return ch
 }
@@ -97,6 +104,9 @@ func (ch *Channel) end(e *Ending) {
 	ch.ending = e
 	delete(ch.session.channels, ch.id)
 	ch.Wake.Raise()
+	if ch.cancel != nil {
+		ch.cancel(e.Err)
+	}
 }
 
 // Peer returns who is at the other end, as far as that is known yet.
@@ -135,36 +145,48 @@ func (ch *Channel) Ended() *Ending {
 	return ch.ending
 }
 
-// Quiet returns how long a suspect peer has not been heard from, and 0 for any other.
+// Context returns a context that also ends with the channel, and with its error. Only
+// the latest one does.
+func (ch *Channel) Context(parent context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(parent)
+	ch.session.mu.Lock()
+	defer ch.session.mu.Unlock()
+	ch.cancel = cancel
+	if ch.ending != nil {
+		cancel(ch.ending.Err)
+	}
+	return ctx, func() { cancel(nil) }
+}
+
+// Quiet returns how long no message could have reached the peer's host, or 0. That is no
+// verdict: the peer's RDMA paths or streams may be well.
 func (ch *Channel) Quiet() time.Duration {
 	s := ch.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lost.IsZero() || ch.ending != nil {
+	if s.lost == never || ch.ending != nil {
 		return 0
 	}
-	return time.Since(s.lost)
+	return now() - s.lost
 }
 
-// Silence returns the error for a peer that has been quiet for too long.
-func (ch *Channel) Silence() error {
-	peer := ch.Peer()
-	return errs.Remote.Errorf("%s is silent on every path (%s) and NCCL_KEEL_PEER_TIMEOUT (%s) has run out; check that its host is up and its network",
-		peer, fmt.Sprint(peer.Addrs), ch.session.node.settings.PeerTimeout)
+// Obstacle returns what the dials to the peer are meeting, or nil if none is needed.
+func (ch *Channel) Obstacle() error {
+	ch.session.mu.Lock()
+	defer ch.session.mu.Unlock()
+	return ch.session.obstacle
+}
+
+// Hindered returns why this host cannot dial the peer again, or nil.
+func (ch *Channel) Hindered() error {
+	ch.session.mu.Lock()
+	defer ch.session.mu.Unlock()
+	return ch.session.hindrance
 }
 
 // Hurry says that an answer is overdue. The session's link may run over the very
-// NIC that has failed, so another is dialled without waiting for keepalives.
-func (ch *Channel) Hurry() {
-	s := ch.session
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.ending != nil || s.dialling || len(s.peer.Addrs) < 2 || time.Since(s.redialled) < redialTimeout {
-		return
-	}
-	s.redialled = time.Now()
-	s.node.tasks.Go(s.reinforce)
-}
+// NIC that has failed, so it is looked at without waiting for the patrol.
+func (ch *Channel) Hurry() { ch.session.inspect(true) }
 
 // Close sends n, unless the channel has ended. It may be called again.
 func (ch *Channel) Close(n Notice) {

@@ -15,163 +15,189 @@ import (
 	"keel/internal/task"
 )
 
-const (
-	// stagger is the head start of each address over the next.
-	stagger = 100 * time.Millisecond
-	// A peer that takes the connection and drops it this often is given up.
-	unwelcomeAttempts = 8
-	unwelcomePause    = 5 * time.Millisecond
+// atOnce is how soon a connection must be closed for that to count as a refusal.
+const atOnce = 250 * time.Millisecond
+
+var (
+	errStranger = errors.New("another process answers there")
+	// errDenied is the peer's own word that it has no such session or service.
+	errDenied = errors.New("it does not know this connection")
+	// errSurplus ends a dial that connected while another was waiting for its answer.
+	errSurplus = errors.New("another dial came first")
 )
 
-// errRefused means that the process behind a handle is not there any more.
-var errRefused = errors.New("it refuses connections")
+// attempt is one dial of a search, and then how it ended.
+type attempt struct {
+	addr  int // its position
+	short bool
+	began instant
 
-// errUnwelcome means that a connection was made but ended before its answer.
-var errUnwelcome = errors.New("it dropped the connection without answering")
-
-// call is one way to ask for a connection.
-type call struct {
-	hello   hello
-	options []sock.Option
-	// patience bounds the TCP handshake. The answer may take longer: a paused
-	// process completes handshakes and answers keepalives.
-	patience time.Duration
-}
-
-type reply struct {
-	addr netip.AddrPort
 	conn *sock.Conn
 	peer Peer
 	err  error
-	// waited leaves out the time by which a handshake overran its patience: this
-	// process was paused then, which says nothing of the peer.
-	waited time.Duration
+	// The rest says more about err.
+	outcome outcome
+	hungUp  bool
+	// final says that no further dial can help.
+	final bool
 }
 
-func (n *Node) dial(ctx context.Context, to netip.AddrPort, c call) (r reply) {
-	r.addr = to
-	scope := n.interfaces[max(slices.IndexFunc(n.interfaces, func(i sock.Interface) bool { return i.Addr.Addr().IsLinkLocalUnicast() }), 0)].Index
-	connecting, cancel := task.Timeout(ctx, c.patience, unix.ETIMEDOUT)
-	defer cancel()
-	start := time.Now()
-	// Keepalives wait for the hello. A listener that is holding the connection back may
-	// drop all that follows a probe, and so the hello of a process that was paused.
-	conn, err := sock.Dial(connecting, n.ledger, to, scope, append(slices.Clip(c.options), sock.KeepAliveOff))
-	r.waited = min(time.Since(start), c.patience)
-	switch {
-	case errors.Is(err, unix.ECONNREFUSED):
-		err = errRefused
-	case errors.Is(err, unix.ECONNRESET):
-		err = errUnwelcome
-	case err == nil:
-		if r.peer, err = introduce(ctx, conn, &c.hello); err == nil {
-			r.conn = conn
-			return r
-		}
-		_ = conn.Close()
-		r.waited = time.Since(start)
+// dial connects, sends the hello and waits for the answer, for as long as that takes:
+// the kernel of a paused process holds the connection and answers its keepalives.
+func (s *search) dial(ctx context.Context, a *attempt) {
+	n, patience := s.node, dialPatience
+	if a.short {
+		patience = shortPatience
 	}
-	r.err = fmt.Errorf("dialling %s: %w", to, err)
-	return r
+	connecting, cancel := task.Timeout(ctx, patience, unix.ETIMEDOUT)
+	defer cancel()
+	conn, err := sock.Dial(connecting, n.ledger, s.addrs[a.addr], n.scope(), s.options)
+	if err != nil {
+		a.err, a.outcome = err, s.classify(a.addr, err)
+		return
+	}
+	defer func() {
+		if a.conn == nil {
+			s.release(conn)
+			_ = conn.Close()
+		}
+	}()
+	if !s.hold(a, conn) {
+		a.err = errSurplus
+		return
+	}
+	connected := now()
+	a.peer, a.err = s.introduce(ctx, conn)
+	status, ours := conn.Status()
+	switch {
+	case a.err == nil:
+		a.conn = conn
+	case !ours:
+		a.err = errSurplus
+	case errors.Is(a.err, errDenied):
+		a.final = true
+	case errors.Is(a.err, errStranger):
+		a.outcome = stranger
+	case sock.Local(a.err):
+		// The peer may have taken the stream, and would take no other in its place.
+		a.outcome, a.final = localFault, s.hello.Purpose == openStream
+	case now()-connected < atOnce:
+		a.err, a.outcome = fmt.Errorf("it dropped the connection without answering: %w", a.err), dropped
+	default:
+		a.outcome, a.hungUp = timedOut, hangUpOf(status) == unprompted
+	}
 }
 
-func introduce(ctx context.Context, conn *sock.Conn, h *hello) (Peer, error) {
+func (s *search) introduce(ctx context.Context, conn *sock.Conn) (Peer, error) {
 	var a answer
 	err := conn.Until(ctx, func() error {
-		if err := greet(conn, h); err != nil {
+		if err := greet(conn, &s.hello); err != nil {
 			return err
 		}
-		if err := conn.Set([]sock.Option{sock.KeepAliveOn}); err != nil {
-			return err
-		}
+		// Keepalives wait for the hello. A listener that is holding the connection back may
+		// drop all that follows a keepalive, and so the hello of a process that was paused.
+		_ = conn.Set(sock.Heartbeat(s.keepAlive))
 		return readGreeting(conn, &a)
 	})
 	switch {
-	case err == nil && !a.Welcome, errors.Is(err, errs.Argument):
-		err = errRefused
-	case err != nil && ctx.Err() == nil && !errors.Is(err, errs.Usage) && !silent(err) && !sock.Local(err):
-		err = fmt.Errorf("%w: %w", errUnwelcome, err)
+	case errors.Is(err, errs.Argument), errors.Is(err, errs.Usage):
+		err = errStranger
+	case err != nil, a.Welcome:
+	case a.From.Key == s.hello.Target:
+		err = errDenied
+	default:
+		err = errStranger
 	}
 	return a.From, err
 }
 
-// dialAny returns the first connection that is welcomed, or else the failure on
-// the first address. With decisive, a refusal there ends the search; the others
-// may be addresses that mean something else on this host.
-func (n *Node) dialAny(ctx context.Context, addrs []netip.AddrPort, c call, decisive bool) reply {
-	if len(addrs) == 1 {
-		return n.dial(ctx, addrs[0], c)
+// classify sorts the error of a dial that did not connect.
+func (s *search) classify(addr int, err error) outcome {
+	n, to := s.node, s.addrs[addr]
+	switch {
+	case sock.Shortage(err):
+		return shortage
+	case sock.Local(err):
+		return localFault
+	case sock.NoRoute(err):
+		return noRoute
+	case errors.Is(err, unix.ECONNRESET), errors.Is(err, unix.EPIPE):
+		return dropped
+	case !errors.Is(err, unix.ECONNREFUSED):
+		return timedOut
+	case !n.owns(to):
+		return refused
+	case slices.ContainsFunc(s.addrs, func(a netip.AddrPort) bool { return !n.owns(a) }):
+		// Both hosts have this address, as on a container bridge, so the refusal is our own.
+		return noRoute
+	case sock.Vacant(n.ledger, to, n.scope()):
+		return vacant
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	replies := make(chan reply, len(addrs))
-	for i, addr := range addrs {
-		n.tasks.Go(func() {
-			r := reply{addr: addr, err: errs.Internal.Errorf("dialling %s was cut short", addr)}
-			defer func() { replies <- r }()
-			if err := task.Sleep(ctx, time.Duration(i)*stagger); err == nil || i == 0 {
-				r = n.dial(ctx, addr, c)
-			}
-		})
-	}
-	var best reply
-	for range addrs {
-		switch r := <-replies; {
-		case r.conn != nil && best.conn != nil:
-			_ = r.conn.Close()
-		case r.conn != nil, best.conn == nil && r.addr == addrs[0]:
-			if best = r; r.conn != nil || decisive && errors.Is(r.err, errRefused) {
-				cancel()
-			}
-		}
-	}
-	return best
+	return refused
 }
 
-// silent reports whether err says no more than that nothing came back.
-func silent(err error) bool {
-	return slices.ContainsFunc([]unix.Errno{unix.ETIMEDOUT, unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EHOSTDOWN, unix.ENETDOWN, unix.EADDRNOTAVAIL},
-		func(errno unix.Errno) bool { return errors.Is(err, errno) })
-}
-
-// reach dials a peer that is expected to be there, with the retries that the
-// settings allow, for no longer than a peer may be silent.
-func (n *Node) reach(ctx context.Context, addrs []netip.AddrPort, c call) reply {
-	s := n.settings
-	ctx, cancel := task.Timeout(ctx, s.SetupTimeout, errs.Remote.Errorf("no answer within NCCL_KEEL_SETUP_TIMEOUT (%s)", s.SetupTimeout))
-	defer cancel()
-	c.patience = n.suspicion()
-	left := s.PeerTimeout
-	for retries, unwelcome := 1, 1; ; {
-		r := n.dialAny(ctx, addrs, c, false)
-		pause := time.Duration(retries*s.Socket.RetryPauseMillis) * time.Millisecond
-		switch {
-		case r.err == nil || ctx.Err() != nil:
-			return r
-		case errors.Is(r.err, errUnwelcome) && unwelcome < unwelcomeAttempts:
-			pause = time.Duration(unwelcome) * unwelcomePause
-			unwelcome++
-		case silent(r.err) && retries <= s.Socket.Retries && r.waited+pause < left:
-			left -= r.waited + pause
-			c.patience = min(c.patience, left)
-			retries++
-		case silent(r.err):
-			r.err = errs.Remote.Errorf("%w; check NCCL_SOCKET_IFNAME on both hosts, and the routes and firewalls between them", r.err)
-			return r
-		case errors.Is(r.err, errRefused), errors.Is(r.err, errUnwelcome):
-			r.err = errs.Remote.Errorf("%w; the peer has exited or its handle is stale, see its log", r.err)
-			return r
-		default:
-			return r
-		}
-		if err := task.Sleep(ctx, pause); err != nil {
-			return reply{err: errs.Join(err, r.err)}
-		}
+// hangUpOf says how a connection ended, if it has.
+func hangUpOf(s sock.Status) hangUp {
+	switch {
+	case s.Finished:
+		return unprompted
+	case s.Open || s.Retries > 0:
+		return noHangUp
+	case s.Queued:
+		return prompted
 	}
+	return unprompted
 }
 
-// DialStream returns a connection for data to the service behind h.
+// owns reports whether an address is known to be this host's.
+func (n *Node) owns(a netip.AddrPort) bool {
+	return a.Addr().IsLoopback() || slices.ContainsFunc(n.interfaces, func(i sock.Interface) bool { return i.Addr.Addr() == a.Addr() })
+}
+
+// scope returns the interface on which a link-local peer is looked for.
+func (n *Node) scope() int {
+	i := slices.IndexFunc(n.interfaces, func(i sock.Interface) bool { return i.Addr.Addr().IsLinkLocalUnicast() })
+	return n.interfaces[max(i, 0)].Index
+}
+
+// DialStream returns a connection for data to the service behind h. It has no keepalives,
+// which could end it where NCCL's own would last; see [Node.Watch].
 func (n *Node) DialStream(ctx context.Context, h Handle, label uint64) (*sock.Conn, error) {
-	r := n.reach(ctx, h.Addrs, call{hello: hello{Purpose: openStream, Target: h.Node, Token: h.Token, Label: label}, options: n.streamOptions()})
-	return r.conn, r.err
+	return n.dialStream(ctx, h, label, func(s *search) { s.judge.urgent = true })
+}
+
+// DialExtraStream is DialStream for one that the caller can do without. It tries once, and logs nothing.
+func (n *Node) DialExtraStream(ctx context.Context, h Handle, label uint64) (*sock.Conn, error) {
+	return n.dialStream(ctx, h, label, func(s *search) { s.judge.urgent, s.judge.retries, s.warned = true, 0, true })
+}
+
+// DialStream is [Node.DialStream] for a channel's connection, and ends with the channel.
+func (ch *Channel) DialStream(ctx context.Context, h Handle, label uint64) (*sock.Conn, error) {
+	ctx, cancel := ch.Context(ctx)
+	defer cancel()
+	// If the peer was late, NCCL's own transport would have had its socket long ago.
+	return ch.session.node.dialStream(ctx, h, label, func(s *search) { s.judge.urgent = now()-ch.opened < shortagePatience })
+}
+
+func (n *Node) dialStream(ctx context.Context, h Handle, label uint64, adjust func(*search)) (*sock.Conn, error) {
+	p := n.acquire(h.Node)
+	defer n.release(p)
+	s := n.newSearch(h.Addrs, hello{Purpose: openStream, Target: h.Node, Token: h.Token, Label: label}, 0)
+	adjust(s)
+	s.review = func() error {
+		p.testify(s.judge)
+		if limit := n.settings.SetupTimeout; limit > 0 && now()-s.judge.start >= limit {
+			return errs.Remote.Errorf("no answer within NCCL_KEEL_SETUP_TIMEOUT (%s): %w; see whether the peer is paused or stuck", limit, s.obstacle())
+		}
+		return nil
+	}
+	conn, _, err := s.run(ctx)
+	switch {
+	case errors.Is(err, errDenied):
+		return nil, errs.Remote.Errorf("dialling %s: it no longer takes this stream, or the handle is stale; see its log", h.Addrs[0])
+	case err != nil:
+		return nil, err
+	}
+	_ = conn.Set([]sock.Option{sock.KeepAliveOff})
+	return conn, nil
 }

@@ -19,6 +19,8 @@ const (
 	beginSession purpose = iota
 	resumeSession
 	openStream
+	// probeRoute only asks whether the node is there.
+	probeRoute
 )
 
 // hello is the first thing that a dialler sends.
@@ -43,7 +45,7 @@ func (h *hello) Code(c *wire.Coder) {
 	wire.Int(c, &h.Label)
 }
 
-// answer is the reply to a hello. A refusal tells nothing about the node.
+// answer is the reply to a hello. A refusal names the node only to one who knows its key.
 type answer struct {
 	Welcome bool
 	From    Peer

@@ -3,8 +3,11 @@ package peer
 import (
 	"crypto/rand"
 	"encoding/binary"
+	"fmt"
 	"hash/crc32"
 	"net/netip"
+
+	"golang.org/x/sys/unix"
 
 	"keel/internal/errs"
 	"keel/internal/settings"
@@ -17,6 +20,8 @@ const (
 	HandleSize  = 120
 	handleAddrs = 4
 	magic       = "KEEL"
+	// HandleAsFamily is the address family that NCCL's own transports read in the magic, and refuse.
+	HandleAsFamily = 'K' | 'E'<<8
 )
 
 // Token is a random secret. Whoever knows it got it from a handle or over a channel.
@@ -51,7 +56,14 @@ func codeAddr(a *netip.AddrPort, c *wire.Coder) {
 func (h *Handle) Code(c *wire.Coder) {
 	wire.Int(c, &h.Transport)
 	h.Node.Code(c)
-	h.Token.Code(c)
+	// A rank without Keel reads the handle as NCCL's own, whose socket transport has a count
+	// of sockets at bytes 40 to 43 and an index at byte 52. With zeros there it refuses the
+	// address. With anything else it may take itself for connected, or write out of bounds.
+	c.Array(h.Token[:1])
+	c.Array(make([]byte, 4))
+	c.Array(h.Token[1:9])
+	c.Array(make([]byte, 1))
+	c.Array(h.Token[9:])
 	var addrs [handleAddrs]netip.AddrPort
 	copy(addrs[:], h.Addrs)
 	for i := range addrs {
@@ -59,7 +71,6 @@ func (h *Handle) Code(c *wire.Coder) {
 			h.Addrs = append(h.Addrs, addrs[i])
 		}
 	}
-	c.Array(make([]byte, 5)) // fills HandleSize
 }
 
 // stamp is how handles and greetings begin, in every wire version.
@@ -84,8 +95,37 @@ func (h *Handle) Bytes() [HandleSize]byte {
 	return [HandleSize]byte(binary.LittleEndian.AppendUint32(b, crc32.ChecksumIEEE(b)))
 }
 
+// ForeignError is a handle that Keel did not make.
+type ForeignError struct {
+	// Addr is where its maker listens, if the handle is one of NCCL's own.
+	Addr netip.AddrPort
+}
+
+func (e *ForeignError) Error() string {
+	const advice = "so that peer probably runs without Keel; run keel doctor on its host, and check that NCCL_NET_PLUGIN is the same on every rank"
+	if !e.Addr.IsValid() {
+		return "the receiving end's handle is damaged or comes from another network plugin, " + advice
+	}
+	return fmt.Sprintf("the receiving end, at %s, gave a handle of NCCL's own transport, %s", e.Addr, advice)
+}
+
+// builtinAddr returns the socket address with which NCCL's own transports begin a handle, if any.
+func builtinAddr(b []byte) netip.AddrPort {
+	port := binary.BigEndian.Uint16(b[2:])
+	switch binary.NativeEndian.Uint16(b) {
+	case unix.AF_INET:
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(b[4:])), port)
+	case unix.AF_INET6:
+		return netip.AddrPortFrom(netip.AddrFrom16([16]byte(b[8:])), port)
+	}
+	return netip.AddrPort{}
+}
+
 // ParseHandle is the reverse of [Handle.Bytes].
 func ParseHandle(b [HandleSize]byte) (h Handle, err error) {
+	if string(b[:len(magic)]) != magic && b != [HandleSize]byte{} {
+		return h, errs.Argument.Errorf("%w", &ForeignError{builtinAddr(b[:])})
+	}
 	if err := checkStamp(b[:], "the peer's handle"); err != nil {
 		return h, err
 	}

@@ -1,12 +1,21 @@
-// Package peer is the channel on which peers set up, close and repair their
-// connections, and by which they learn of each other's death.
+// Package peer holds what Keel knows of other processes: the sessions on which peers
+// set up, close and repair their connections, and the verdict on each peer's life.
 //
 // A [Node] listens once on each of its addresses. It dials one session to each
 // peer, which carries a [Channel] for every connection, and outlives the TCP
 // connections under it.
+//
+// A verdict comes about in these steps:
+//
+//  1. A session's last link ends, or the patrol finds a link or a stream unanswered (patrol.go).
+//  2. A search dials the peer afresh, on every address (search.go, dial.go).
+//  3. Meanwhile the engines report what their streams and RDMA probes show (witness.go).
+//  4. The judge weighs it all (verdict.go).
+//  5. Died or Silent ends every channel to that process (process.go).
 package peer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +23,8 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"time"
+
+	"go.uber.org/atomic"
 
 	"keel/internal/errs"
 	"keel/internal/ledger"
@@ -55,8 +65,6 @@ type Service struct {
 	Opened func(ch *Channel, first []byte)
 	// Stream, if set, takes a connection that a peer dialled.
 	Stream func(Stream)
-	// Deaf, if set, learns that the node cannot accept connections.
-	Deaf func(error)
 }
 
 // Node is one instance's end of all control traffic.
@@ -70,13 +78,23 @@ type Node struct {
 	tasks      task.Group
 	greetings  greetings
 	key        Token
+	// sessionCount is the length of sessions, for those who cannot take mu.
+	sessionCount atomic.Int64
 
+	// mu is taken before a session's.
 	mu        sync.Mutex
 	self      Peer
 	listeners []*sock.Listener
+	// addrOf holds, for each interface, the position of its address in self.Addrs.
+	addrOf    []int
+	deaf      map[*sock.Listener]error
 	services  map[Token]Service
 	sessions  map[sessionID]*session
 	dialled   map[Token]*session // by the peer's key
+	processes map[Token]*process
+	departed  map[Token]struct{}
+	patrolled map[*watch]struct{}
+	trouble   error
 }
 
 var errClosed = errors.New("Keel is shutting down") //nolint:staticcheck // a name
@@ -88,6 +106,7 @@ func NewNode(s *settings.Settings, l *ledger.Ledger, log logging.Func, interface
 		settings: s, ledger: l, log: log, interfaces: interfaces,
 		self:     Peer{Key: NewToken(), Host: host, PID: uint32(os.Getpid())},
 		services: map[Token]Service{}, sessions: map[sessionID]*session{}, dialled: map[Token]*session{},
+		processes: map[Token]*process{}, departed: map[Token]struct{}{}, patrolled: map[*watch]struct{}{}, deaf: map[*sock.Listener]error{},
 	}
 	n.key = n.self.Key
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
@@ -99,7 +118,6 @@ func NewNode(s *settings.Settings, l *ledger.Ledger, log logging.Func, interface
 func (n *Node) panicked(err error) {
 	n.log.Warnf("%v", err)
 	listeners := n.stop(err)
-	n.deafen(err)
 	for _, s := range n.allSessions() {
 		s.end(&Ending{Err: err})
 	}
@@ -123,19 +141,13 @@ func (n *Node) Self() Peer {
 	return n.self
 }
 
-// suspicion is how long a connection may be silent before the peer is suspect.
-func (n *Node) suspicion() time.Duration { return n.settings.PeerTimeout / 3 }
-
-func (n *Node) sessionOptions() []sock.Option {
-	return append(sock.KeepAlive(n.suspicion()), sock.NoDelay, sock.GiveUpAfter(n.suspicion()))
+func (n *Node) socketOptions() []sock.Option {
+	so := &n.settings.Socket
+	return append(sock.Buffers(so.ReceiveBuffer, so.SendBuffer), sock.NoDelay)
 }
 
-func (n *Node) streamOptions() []sock.Option {
-	s := n.settings
-	return slices.Concat(sock.KeepAlive(s.PeerTimeout), sock.Buffers(s.Socket.ReceiveBuffer, s.Socket.SendBuffer), []sock.Option{sock.NoDelay})
-}
-
-// start listens, unless it does already. It needs n.mu.
+// start listens, unless it does already. An interface on which it cannot is left out,
+// if there is another. It needs n.mu.
 func (n *Node) start() error {
 	if n.ctx.Err() != nil {
 		return context.Cause(n.ctx)
@@ -145,23 +157,26 @@ func (n *Node) start() error {
 	}
 	// A busy peer may connect thousands of times before it sends the first hello. Accepting
 	// those early would have them push each other out of the waiting greetings.
-	options := append(n.streamOptions(), sock.AwaitData(greetingTimeout))
-	var listeners []*sock.Listener
-	for _, i := range n.interfaces {
+	options := append(n.socketOptions(), sock.AwaitData(greetingTimeout), sock.ReuseAddr)
+	var failed error
+	n.addrOf = make([]int, len(n.interfaces))
+	for at, i := range n.interfaces {
 		l, err := sock.Listen(n.ledger, netip.AddrPortFrom(i.Addr.Addr(), 0), i.Index, options)
 		if err != nil {
-			for _, l := range listeners {
-				err = errs.Join(err, l.Close())
-			}
-			return fmt.Errorf("interface %s: %w", i.Name, err)
+			failed = cmp.Or(failed, fmt.Errorf("interface %s: %w", i.Name, err))
+			continue
 		}
-		listeners = append(listeners, l)
-	}
-	n.listeners = listeners
-	for _, l := range listeners {
-		n.self.Addrs = append(n.self.Addrs, l.Addr)
+		n.addrOf[at] = len(n.listeners)
+		n.listeners, n.self.Addrs = append(n.listeners, l), append(n.self.Addrs, l.Addr)
 		n.tasks.Go(func() { n.accept(l) })
 	}
+	if n.listeners == nil {
+		return failed
+	}
+	if failed != nil {
+		n.log.Warnf("%v; peers will use this host's other addresses", failed)
+	}
+	n.tasks.Go(n.patrol)
 	return nil
 }
 
@@ -173,6 +188,7 @@ func (n *Node) Serve(s Service, first int) (Handle, error) {
 	if err := n.start(); err != nil {
 		return Handle{}, err
 	}
+	first = n.addrOf[first]
 	h := Handle{Node: n.self.Key, Token: NewToken(), Addrs: slices.Concat(n.self.Addrs[first:], n.self.Addrs[:first])}
 	h.Addrs = h.Addrs[:min(len(h.Addrs), handleAddrs)]
 	n.services[h.Token] = s
@@ -192,17 +208,17 @@ func (n *Node) service(t Token) Service {
 	return n.services[t]
 }
 
-func (n *Node) deafen(err error) {
+// Confide tells every peer of a fault that will probably end this process. If it does, they
+// name the fault, where they would otherwise blame this process for dying.
+func (n *Node) Confide(trouble error) {
 	n.mu.Lock()
-	var listening []func(error)
-	for _, s := range n.services {
-		if s.Deaf != nil {
-			listening = append(listening, s.Deaf)
-		}
+	defer n.mu.Unlock()
+	if n.trouble != nil {
+		return
 	}
-	n.mu.Unlock()
-	for _, deaf := range listening {
-		deaf(err)
+	n.trouble = trouble
+	for _, s := range n.sessions {
+		s.confide(trouble)
 	}
 }
 
@@ -222,8 +238,9 @@ func (n *Node) Open(h Handle, first ...wire.Message) (*Channel, error) {
 	s := n.newSession(sessionID{NewToken(), true}, Peer{Key: h.Node, Addrs: h.Addrs})
 	n.dialled[h.Node] = s
 	ch := s.open(body)
-	s.dialling = true
-	n.tasks.Go(s.establish)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.doubt(nil, 0)
 	return ch, nil
 }
 
@@ -239,9 +256,16 @@ func (n *Node) allSessions() (all []*session) {
 func (n *Node) forget(s *session) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	if n.sessions[s.id] != s {
+		return
+	}
 	delete(n.sessions, s.id)
-	if n.dialled[s.key] == s {
-		delete(n.dialled, s.key)
+	n.sessionCount.Add(-1)
+	p := s.process
+	p.sessions = slices.DeleteFunc(p.sessions, func(other *session) bool { return other == s })
+	n.releaseLocked(p)
+	if n.dialled[p.key] == s {
+		delete(n.dialled, p.key)
 	}
 }
 

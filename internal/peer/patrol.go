@@ -1,27 +1,89 @@
 package peer
 
 import (
-	"context"
 	"time"
 
-	"keel/internal/errs"
-	"keel/internal/task"
+	"keel/internal/sock"
 )
 
-// Patrol calls check often enough for [Node.Stranded] to keep the timeout, until ctx ends.
-//
-// A stream with data on its way sends no keepalives, and the kernel would try it for a
-// quarter of an hour. Its own limit on that would also end a stream to a paused peer.
-func (n *Node) Patrol(ctx context.Context, check func()) {
-	for task.Sleep(ctx, n.settings.PeerTimeout/12) == nil {
-		check()
-	}
+// No timer of the kernel's decides anything. Its retransmissions back off, so they say
+// little about the network as it is now, and a socket that it gives up is lost for good.
+// The patrol only reads from the kernel which sockets go unanswered, and starts searches.
+
+const (
+	// With many sockets the patrol and the keepalives slow down, which bounds their cost.
+	// Silence is then noticed later, by up to a sixth of the peer timeout for each.
+	quickestPatrol, patrolPerSocket     = 250 * time.Millisecond, 2 * time.Millisecond
+	quickestKeepAlive, keepAlivePerPeer = time.Second, time.Second / 64
+
+	// A silence began at some time between two keepalives. It is taken to have begun this
+	// long before the one that failed, which keeps the timeout to about half a second.
+	keepAliveDoubt = 400 * time.Millisecond
+	// A second retransmission leaves this long after the data, at the earliest.
+	twoRetries = 600 * time.Millisecond
+)
+
+// keepAliveInterval returns that of a new control connection, in whole seconds.
+func (n *Node) keepAliveInterval() time.Duration {
+	interval := min(time.Duration(n.sessionCount.Load())*keepAlivePerPeer, n.settings.PeerTimeout/6)
+	return max(interval.Truncate(time.Second), quickestKeepAlive)
 }
 
-// Stranded returns an error if a stream to an address has gone unanswered for too long.
-func (n *Node) Stranded(address string, unanswered time.Duration) error {
-	if unanswered < n.settings.SilenceLimit() {
-		return nil
+// unansweredFor reports whether a socket with keepalives at some interval has asked twice
+// in vain, and for how long it has been asking.
+func unansweredFor(s sock.Status, keepAlive time.Duration) (time.Duration, bool) {
+	switch {
+	case s.Quiet > 2*keepAlive+keepAlive/4:
+		// Whatever lies further back may be a time in which this process was stopped.
+		return min(s.Quiet-keepAlive, 2*keepAlive) + keepAliveDoubt, true
+	case s.Queued && s.Retries >= 2:
+		return twoRetries, true
 	}
-	return errs.Remote.Errorf("%s is silent and NCCL_KEEL_PEER_TIMEOUT (%s) has run out; check that its host is up and its network", address, n.settings.PeerTimeout)
+	return 0, false
+}
+
+// stalled reports whether a data stream, which has no keepalives, gives reason to probe its route.
+func stalled(s sock.Status, awaited bool) bool {
+	return s.Open && (s.Queued && s.Retries >= 2 || awaited && !s.InFlight && s.Quiet > time.Second)
+}
+
+// patrol allocates nothing while all is well.
+func (n *Node) patrol() {
+	timer := time.NewTimer(quickestPatrol)
+	defer timer.Stop()
+	var sessions []*session
+	var watches []*watch
+	var streams []sock.Status
+	for {
+		select {
+		case <-n.ctx.Done():
+			return
+		case <-timer.C:
+		}
+		n.mu.Lock()
+		for _, s := range n.sessions {
+			sessions = append(sessions, s)
+		}
+		for w := range n.patrolled {
+			watches = append(watches, w)
+		}
+		n.mu.Unlock()
+		for _, s := range sessions {
+			s.inspect(false)
+		}
+		for _, w := range watches {
+			var awaited bool
+			streams, awaited = w.streams(streams)
+			for _, s := range streams {
+				if stalled(s, awaited) {
+					w.process.probeRoute(s.Remote)
+				}
+			}
+		}
+		period := min(time.Duration(len(sessions)+len(watches))*patrolPerSocket, n.settings.PeerTimeout/6)
+		timer.Reset(max(period, quickestPatrol))
+		clear(sessions)
+		clear(watches)
+		sessions, watches = sessions[:0], watches[:0]
+	}
 }

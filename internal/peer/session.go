@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -29,59 +30,51 @@ type sessionID struct {
 
 // session is a reliable, ordered exchange of frames with one peer.
 type session struct {
-	node *Node
-	id   sessionID
-	key  Token // the peer's
+	node    *Node
+	process *process
+	id      sessionID
+	// searched is when the last search began. It belongs to the goroutine that searches.
+	searched instant
 
-	mu        sync.Mutex
-	peer      Peer
-	worked    netip.Addr // where the peer last was
-	links     []*link
-	dialling  bool
-	lost      time.Time // when the peer was last known to be there, if it is suspect
-	redialled time.Time
-	ending    *Ending
-	unacked   [][]byte // the frames after acked
-	acked     uint64
-	received  uint64
-	told      uint64 // the latest acknowledgement sent
-	channels  map[uint64]*Channel
-	opened    uint64
+	mu     sync.Mutex
+	peer   Peer
+	worked netip.Addr // where the peer last was
+	links  []*link
+	// While searching, lost is since when nothing has led to the peer, obstacle what the
+	// dials meet, and hindrance why this host cannot make any.
+	searching           bool
+	lost                instant
+	obstacle, hindrance error
+	// trouble is what the peer has confided.
+	trouble  string
+	ending   *Ending
+	unacked  [][]byte // the frames after acked
+	acked    uint64
+	received uint64
+	told     uint64 // the latest acknowledgement sent
+	channels map[uint64]*Channel
+	opened   uint64
 }
 
 // link is one TCP connection of a session. Its fields are the session's to guard.
 type link struct {
-	conn    *sock.Conn
-	backlog []byte // what the socket has not taken yet
-	writing bool   // a goroutine is waiting to write it
+	conn      *sock.Conn
+	keepAlive time.Duration
+	backlog   []byte // what the socket has not taken yet
+	writing   bool   // a goroutine is waiting to write it
 }
 
 // newSession needs n.mu.
 func (n *Node) newSession(id sessionID, peer Peer) *session {
-	s := &session{node: n, id: id, key: peer.Key, peer: peer, channels: map[uint64]*Channel{}}
+	p := n.acquireLocked(peer.Key)
+	s := &session{node: n, process: p, id: id, peer: peer, searched: never, lost: never, channels: map[uint64]*Channel{}}
 	n.sessions[id] = s
+	n.sessionCount.Add(1)
+	p.sessions = append(p.sessions, s)
+	if n.trouble != nil {
+		s.confide(n.trouble)
+	}
 	return s
-}
-
-// attach takes over a connection whose greetings are done.
-func (s *session) attach(c *sock.Conn, peer Peer) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.ending != nil {
-		_ = c.Close()
-		return
-	}
-	if len(s.links) == maxLinks {
-		_ = s.links[0].conn.Close()
-		s.links = slices.Delete(s.links, 0, 1)
-	}
-	if peer.Key == s.key && len(peer.Addrs) > 0 {
-		s.peer = peer
-	}
-	l := &link{conn: c}
-	s.links, s.worked, s.lost = append(s.links, l), c.Remote.Addr(), time.Time{}
-	s.write(l, slices.Concat(s.unacked...))
-	s.node.tasks.Go(func() { s.read(l) })
 }
 
 // send needs s.mu. It never waits.
@@ -183,26 +176,36 @@ func (s *session) dispatch(f frame) (then func(), err error) {
 	switch {
 	case f.kind == frameGoodbye:
 		ending := &Ending{Orderly: true, Err: errs.Remote.Errorf("%s %w and shut down; see its log for why it stopped early", s.peer, ErrLeft)}
-		return func() { s.end(ending) }, nil
+		return func() {
+			s.process.depart()
+			s.end(ending)
+		}, nil
+	case f.kind == frameTrouble:
+		var n Notice
+		if err := wire.Decode(f.body, &n); err != nil {
+			return nil, errGarbled{err}
+		}
+		s.trouble = n.Reason
 	case f.kind == frameOpen:
 		if s.id.owner || ch != nil || len(f.body) < len(Token{}) {
 			return nil, errGarbled{errors.New("a bad request for a channel")}
 		}
 		ch = s.newChannel(f.channel)
+		ch.engaged = true
 		return func() { s.node.deliver(ch, Token(f.body), f.body[len(Token{}):]) }, nil
 	case ch == nil: // closed here already
 	case f.kind == frameMessage:
 		if len(ch.inbox) == maxInbox {
 			return nil, errGarbled{fmt.Errorf("more than %d messages unanswered", maxInbox)}
 		}
-		ch.inbox = append(ch.inbox, f.body)
+		ch.inbox, ch.engaged = append(ch.inbox, f.body), true
 		ch.Wake.Raise()
 	case f.kind == frameClose:
 		var n Notice
 		if err := wire.Decode(f.body, &n); err != nil {
 			return nil, errGarbled{err}
 		}
-		ch.end(n.ending(s.peer))
+		ch.end(s.explain(n.ending(s.peer)))
 	}
 	return nil, nil
 }
@@ -227,6 +230,28 @@ func (s *session) open(body []byte) *Channel {
 	return s.newChannel(s.opened)
 }
 
+func (s *session) confide(trouble error) {
+	notice := Failure(trouble)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.send(frameTrouble, 0, wire.Encode(&notice))
+}
+
+// explain adds what the peer has confided to the news that it has stopped. It needs s.mu.
+func (s *session) explain(e *Ending) *Ending {
+	explained := *e
+	switch {
+	case s.trouble == "":
+	case e.Verdict == Died:
+		explained.Err = errs.Remote.Errorf("%s has stopped, after it reported: %s", s.peer, s.trouble)
+	case e.Orderly:
+		explained.Err = errs.Remote.Errorf("%s %w, after it reported: %s", s.peer, ErrLeft, s.trouble)
+	case e.Notice != nil && !strings.Contains(e.Notice.Reason, s.trouble): // so as not to say it twice
+		explained.Err = fmt.Errorf("%w; before that it reported: %s", e.Err, s.trouble)
+	}
+	return &explained
+}
+
 func (s *session) leave() {
 	s.mu.Lock()
 	s.send(frameGoodbye, 0, nil)
@@ -238,6 +263,7 @@ func (s *session) leave() {
 func (s *session) end(e *Ending) {
 	s.mu.Lock()
 	if s.ending == nil {
+		e = s.explain(e)
 		s.ending = e
 		for _, ch := range s.channels {
 			ch.end(e)

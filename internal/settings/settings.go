@@ -279,6 +279,3 @@ func Load(env Env) (s *Settings, warnings []string, err error) {
 	}
 	return s, warnings, nil
 }
-
-// SilenceLimit is how long a peer may be found silent. The rest of PeerTimeout is for noticing.
-func (s *Settings) SilenceLimit() time.Duration { return s.PeerTimeout * 5 / 6 }

@@ -2,7 +2,6 @@ package sock
 
 import (
 	"context"
-	"errors"
 	"net/netip"
 	"os"
 	"runtime"
@@ -26,6 +25,10 @@ type Conn struct {
 	file   *os.File
 	raw    syscall.RawConn
 	closed sync.Once
+
+	// mu keeps the descriptor open for Status.
+	mu      sync.Mutex
+	closing bool
 }
 
 func newConn(l *ledger.Ledger, fd int) *Conn {
@@ -37,6 +40,9 @@ func newConn(l *ledger.Ledger, fd int) *Conn {
 // Close may be called more than once.
 func (c *Conn) Close() (err error) {
 	c.closed.Do(func() {
+		c.mu.Lock()
+		c.closing = true
+		c.mu.Unlock()
 		err = c.file.Close()
 		c.fd.ledger.Add(ledger.Socket, -1)
 	})
@@ -182,7 +188,7 @@ func (c *Conn) WriteSome(b []byte) (n int, err error) {
 }
 
 // Dial connects to an address. A link-local one is taken to be on the interface
-// with the index scope.
+// with the index scope. An option that cannot be set is done without.
 func Dial(ctx context.Context, l *ledger.Ledger, to netip.AddrPort, scope int, options []Option) (*Conn, error) {
 	family, address := sockaddr(to, scope)
 	c, err := dial(ctx, l, family, address, options)
@@ -198,18 +204,16 @@ func dial(ctx context.Context, l *ledger.Ledger, family int, address unix.Sockad
 		return nil, err
 	}
 	c := newConn(l, fd)
-	if err = c.Set(options); err == nil {
-		err = c.connect(ctx, address)
-	}
-	if err != nil {
+	_ = c.Set(options)
+	if err := c.connect(ctx, family, address); err != nil {
 		return nil, errs.Join(err, c.Close())
 	}
 	return c, nil
 }
 
-func (c *Conn) connect(ctx context.Context, address unix.Sockaddr) error {
+func (c *Conn) connect(ctx context.Context, family int, address unix.Sockaddr) error {
 	if err := c.fd.ledger.Try("connect"); err != nil {
-		return os.NewSyscallError("connect", err)
+		return explainConnect(os.NewSyscallError("connect", err), family, address)
 	}
 	return c.Until(ctx, c.OnWritable(func(FD) (bool, error) {
 		// Asking again gives the outcome of the first attempt.
@@ -219,7 +223,7 @@ func (c *Conn) connect(ctx context.Context, address unix.Sockaddr) error {
 		case unix.EINPROGRESS, unix.EALREADY, unix.EINTR:
 			return false, nil
 		default:
-			return false, os.NewSyscallError("connect", err)
+			return false, explainConnect(os.NewSyscallError("connect", err), family, address)
 		}
 	}))
 }
@@ -268,24 +272,4 @@ func (c *Conn) StopReading() {
 // StopWriting makes the peer's reads fail once they have taken what was written.
 func (c *Conn) StopWriting() {
 	_ = c.Try(func(fd FD) error { return unix.Shutdown(fd.fd, unix.SHUT_WR) })
-}
-
-// Unanswered is [FD.Unanswered], or 0 once c is closed.
-func (c *Conn) Unanswered() (d time.Duration) {
-	_ = c.Try(func(fd FD) error { d = fd.Unanswered(); return nil })
-	return d
-}
-
-// Local reports whether err is this host's fault, rather than the peer's or the network's.
-func Local(err error) bool {
-	var errno unix.Errno
-	if !errors.As(err, &errno) {
-		return false
-	}
-	switch errno {
-	case unix.ECONNRESET, unix.ECONNREFUSED, unix.ECONNABORTED, unix.EPIPE, unix.ENOTCONN, unix.ETIMEDOUT,
-		unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EHOSTDOWN, unix.ENETDOWN:
-		return false
-	}
-	return true
 }

@@ -5,7 +5,6 @@ package sock
 import (
 	"io"
 	"os"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -102,16 +101,6 @@ func (f FD) transfer(call string, trap uintptr, spans []Span, flags uintptr) (in
 func (f FD) ready(events int16) bool {
 	n, err := unix.Poll([]unix.PollFd{{Fd: int32(f.fd), Events: events}}, 0)
 	return n > 0 || err != nil
-}
-
-// Unanswered returns how long the peer's kernel has been silent although it was asked
-// repeatedly, or 0. That of a process which is only paused or slow to read answers.
-func (f FD) Unanswered() time.Duration {
-	info, err := unix.GetsockoptTCPInfo(f.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err != nil || max(info.Retransmits, info.Probes) < 2 {
-		return 0
-	}
-	return time.Duration(info.Last_ack_recv) * time.Millisecond
 }
 
 // Close releases the socket.

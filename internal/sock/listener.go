@@ -19,10 +19,14 @@ type Listener struct {
 	conn *Conn
 }
 
-// Listen listens on an address, whose port may be 0. Accepted sockets inherit the options.
+// Listen listens on an address, whose port may be 0. Accepted sockets inherit the
+// options. One that cannot be set is done without.
 func Listen(l *ledger.Ledger, at netip.AddrPort, scope int, options []Option) (*Listener, error) {
 	family, address := sockaddr(at, scope)
 	listener, err := listen(l, family, address, options)
+	if at.Port() == 0 && errors.Is(err, unix.EADDRINUSE) {
+		err = outOfPorts(err)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("listening on %s: %w", at, err)
 	}
@@ -40,11 +44,13 @@ func listen(l *ledger.Ledger, family int, address unix.Sockaddr, options []Optio
 		return nil, err
 	}
 	c := newConn(l, fd)
-	if err = c.Set(options); err == nil {
-		err = os.NewSyscallError("bind", l.Try("bind"))
-	}
+	unset := c.Set(options)
+	err = os.NewSyscallError("bind", l.Try("bind"))
 	if err == nil {
 		err = os.NewSyscallError("bind", unix.Bind(fd, address))
+	}
+	if errors.Is(err, unix.EADDRINUSE) {
+		err = errs.Join(unset, err) // ReuseAddr may be what is missing
 	}
 	if err == nil {
 		// The kernel cuts the backlog down to somaxconn.

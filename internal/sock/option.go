@@ -1,6 +1,7 @@
 package sock
 
 import (
+	"cmp"
 	"os"
 	"time"
 
@@ -14,7 +15,7 @@ type Option struct{ level, name, value int }
 var (
 	NoDelay   = Option{unix.IPPROTO_TCP, unix.TCP_NODELAY, 1}
 	ReuseAddr = Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}
-	// These resume and suspend the probes of [KeepAlive].
+	// These resume and suspend the probes of [KeepAlive] and [Heartbeat].
 	KeepAliveOn  = Option{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1}
 	KeepAliveOff = Option{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 0}
 	// QuickAck ends the delaying of acknowledgements that a socket takes up once it has replied.
@@ -34,10 +35,17 @@ func KeepAlive(d time.Duration) []Option {
 	}
 }
 
-// GiveUpAfter makes a socket fail when what it sends goes unacknowledged for d;
-// 0 restores the kernel's default. A peer that is merely slow to read trips it too.
-func GiveUpAfter(d time.Duration) Option {
-	return Option{unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(d.Milliseconds())}
+// Heartbeat makes an idle socket ask its peer's kernel at an interval of whole seconds,
+// for [Status] to show. It goes on asking in vain for as long as the kernel allows.
+func Heartbeat(interval time.Duration) []Option {
+	const mostProbes, longest = 127, 32767
+	seconds := min(int(interval.Seconds()), longest)
+	return []Option{
+		{unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, seconds},
+		{unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, seconds},
+		{unix.IPPROTO_TCP, unix.TCP_KEEPCNT, mostProbes},
+		KeepAliveOn,
+	}
 }
 
 // AwaitData makes a listener hold back each connection until it has sent something, for about d.
@@ -67,12 +75,12 @@ func (c *Conn) Set(options []Option) error {
 	return c.Try(func(fd FD) error { return fd.Set(options...) })
 }
 
-// Set applies options.
+// Set applies as many of the options as it can, and returns the first failure.
 func (f FD) Set(options ...Option) error {
 	err := f.ledger.Try("setsockopt")
-	for _, o := range options {
-		if err == nil {
-			err = unix.SetsockoptInt(f.fd, o.level, o.name, o.value)
+	if err == nil {
+		for _, o := range options {
+			err = cmp.Or(err, unix.SetsockoptInt(f.fd, o.level, o.name, o.value))
 		}
 	}
 	return os.NewSyscallError("setsockopt", err)

@@ -40,11 +40,10 @@ type Context struct {
 func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), shunned: make([]bool, s.Ranks), targets: map[*sock.Conn]struct{}{}}
 	c.tasks = task.Group{Ledger: s.Ledger, Panicked: c.panicked}
-	if c.handle, err = s.Node.Serve(peer.Service{Stream: c.arrive, Deaf: c.deafen}, s.Device.Interface); err != nil {
+	if c.handle, err = s.Node.Serve(peer.Service{Stream: c.arrive}, s.Device.Interface); err != nil {
 		return nil, err
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	c.tasks.Go(func() { c.Node.Patrol(c.ctx, c.patrol) })
 	return c, nil
 }
 
@@ -52,30 +51,6 @@ func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 func (c *Context) panicked(err error) {
 	c.Log.Warnf("%v", c.Gate.Anchor().Named(err))
 	c.Gate.Anchor().Fail(err)
-}
-
-// patrol fails the links to hosts that have fallen silent. The group tells of only its
-// first failure, and of none while another address answers.
-func (c *Context) patrol() {
-	c.Locked(func() {
-		for _, l := range c.busy {
-			if l.stream == nil {
-				continue
-			}
-			if err := c.Node.Stranded(l.conn.Remote.Addr().String(), l.conn.Unanswered()); err != nil {
-				c.fail(l, err)
-			}
-		}
-	})
-}
-
-// deafen ends the context: its origins would otherwise wait for a stream that is never taken.
-func (c *Context) deafen(err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.targets != nil {
-		c.Gate.Anchor().Fail(err)
-	}
 }
 
 // Offer implements [engine.Context].
@@ -156,5 +131,10 @@ func (c *Context) Close() error {
 		}
 	})
 	c.tasks.Wait()
+	for _, l := range c.links {
+		if l != nil && l.unwatch != nil {
+			l.unwatch()
+		}
+	}
 	return nil
 }

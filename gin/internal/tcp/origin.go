@@ -28,6 +28,8 @@ type link struct {
 	peer   int
 	handle peer.Handle
 	*stream
+	// unwatch is set by the goroutine that dials.
+	unwatch func()
 	// queue is the operations without a reply, of which the first written are in the stream.
 	queue                   []entry
 	written                 int
@@ -135,8 +137,25 @@ func (c *Context) dial(l *link) error {
 				l.close()
 			}
 		})
+		l.unwatch = c.Node.Watch(l.handle, c.witness(l, conn))
 	}
 	return err
+}
+
+// witness reports on a link's stream. The group knows only of its neighbours, and of
+// nothing while another address answers.
+func (c *Context) witness(l *link, conn *sock.Conn) peer.Witness {
+	return peer.Witness{
+		Streams: func(streams []sock.Status) (_ []sock.Status, awaited bool) {
+			c.Gate.Lock()
+			defer c.Gate.Unlock()
+			if status, _ := conn.Status(); status.Open {
+				streams = append(streams, status)
+			}
+			return streams, len(l.queue) > 0
+		},
+		Stranded: func(err error) { c.Locked(func() { c.fail(l, err) }) },
+	}
 }
 
 func (c *Context) fail(l *link, err error) {

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"keel/internal/clock"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/gate"
@@ -24,6 +25,8 @@ type Transport interface {
 	// Run connects, calls [Comm.Ready], and then watches over the connection until
 	// it fails or ctx ends.
 	Run(ctx context.Context) error
+	// Witness returns what the connection can show of the peer's life. Its functions take the gate's lock.
+	Witness() peer.Witness
 	// Register fills in a region's keys. It is called with [Comm.Registering] held.
 	Register(r *Region) error
 	// Halt makes sure that no buffer is written or sent any more, and with flushes
@@ -56,10 +59,10 @@ type Comm struct {
 
 	transport Transport
 	// anchor outlives Gate, which no call may touch once closed is set.
-	anchor        *gate.Anchor
-	ready, closed atomic.Bool
-	cancel        context.CancelFunc
-	untrack       func()
+	anchor           *gate.Anchor
+	ready, closed    atomic.Bool
+	cancel           context.CancelFunc
+	untrack, unwatch func()
 
 	// Registering guards Regions. It is taken before the gate's lock.
 	Registering sync.Mutex
@@ -93,14 +96,22 @@ func (c *Comm) Start(t Transport) {
 	ctx, cancel := context.WithCancel(context.Background())
 	c.transport, c.cancel, c.Over = t, cancel, ctx.Done()
 	c.anchor.Handler, c.anchor.OnFail = t, cancel
-	c.untrack = c.Monitor.Track(c.flows)
+	c.untrack, c.unwatch = c.Monitor.Track(c.flows), c.Channel.Watch(t.Witness())
 	c.Tasks.Go(func() {
 		defer c.wind(ctx)
 		defer task.Recover(c.Fail)
 		if err := t.Run(ctx); err != nil && ctx.Err() == nil {
-			c.Fail(err)
+			c.Fail(c.withObstacle(err))
 		}
 	})
+}
+
+// withObstacle adds to the failure of a set-up what its dial was meeting.
+func (c *Comm) withObstacle(err error) error {
+	if obstacle := c.Channel.Obstacle(); obstacle != nil && !c.ready.Load() && c.Channel.Ended() == nil && errs.ClassOf(err) == errs.Remote {
+		return errs.Remote.Errorf("%w (%v)", err, obstacle) //nolint:errorlint // it is no cause
+	}
+	return err
 }
 
 // wind stops a connection that has failed, and tells the peer.
@@ -182,15 +193,15 @@ func (c *Comm) SetupContext(ctx context.Context) (context.Context, context.Cance
 
 // Wait sleeps until the channel's signal is raised, or for d unless that is 0.
 func (c *Comm) Wait(ctx context.Context, d time.Duration) error {
-	var timeout <-chan time.Time
+	// A connection that runs can do without the control channel. Set-up cannot.
+	if err := c.Channel.Hindered(); err != nil && !c.ready.Load() {
+		return err
+	}
 	if d != 0 {
-		timer := time.NewTimer(d)
-		defer timer.Stop()
-		timeout = timer.C
+		defer clock.AfterFunc(d, c.Channel.Wake.Raise).Stop()
 	}
 	select {
 	case <-c.Channel.Wake:
-	case <-timeout:
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
@@ -209,6 +220,7 @@ var ErrUnexpected = errors.New("it was not expected")
 func (c *Comm) Close() error {
 	c.closed.Store(true)
 	c.untrack()
+	c.unwatch()
 	c.cancel()
 	c.Locked(func() {
 		c.Gate.Poll()

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/gate"
@@ -76,10 +77,10 @@ func (l *link) fence(ctx context.Context) (err error) {
 	route := *l.Route.Load()
 	route.State = "recovering"
 	l.Route.Store(&route)
-	deadline := time.Now().Add(drainTimeout)
+	deadline := clock.Now().Add(drainTimeout)
 	return task.Poll(ctx, func() (bool, error) {
 		// Reading the clock first gives a process that was paused a last look.
-		late := time.Now().After(deadline)
+		late := clock.Now() > deadline
 		l.Locked(l.Gate.Poll)
 		return l.counters.markers.Load() == 0 || late, nil
 	})

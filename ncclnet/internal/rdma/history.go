@@ -2,9 +2,11 @@ package rdma
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/fabric"
 	"keel/internal/settings"
 )
@@ -15,7 +17,7 @@ const fruitlessRepairs = 3
 // and still fail under load, and only this tells such a link from a sound one.
 type history struct {
 	settings *settings.Settings
-	moved    time.Time // zero on the first path
+	moved    clock.Instant // zero on the first path
 	backOff  int
 	// suspects failed soon after a move, and no path has lasted since.
 	suspects []coupleID
@@ -23,17 +25,20 @@ type history struct {
 	// These count the repairs since a message was last delivered.
 	done      uint32
 	fruitless int
-	since     time.Time
+	since     clock.Instant
 }
 
 // held returns how long the path is known to have worked. A silent fault is older
 // than its report by the NIC's retries.
-func (h *history) held(now time.Time) time.Duration {
+func (h *history) held(now clock.Instant) time.Duration {
+	if h.moved == 0 {
+		return math.MaxInt64
+	}
 	return now.Sub(h.moved) - h.settings.IB.RetryTime()
 }
 
 // broke records a fault of the path, on the blamed couples, with the groups before done delivered.
-func (h *history) broke(now time.Time, blamed []coupleID, done uint32) {
+func (h *history) broke(now clock.Instant, blamed []coupleID, done uint32) {
 	held := h.held(now)
 	if held < 2*h.delay() {
 		h.hesitate()
@@ -52,12 +57,12 @@ func (h *history) broke(now time.Time, blamed []coupleID, done uint32) {
 }
 
 // hopeless reports whether paths keep passing their trial and failing under load.
-func (h *history) hopeless(now time.Time) bool {
+func (h *history) hopeless(now clock.Instant) bool {
 	return h.fruitless > fruitlessRepairs && now.Sub(h.since) >= h.settings.RecoveryTimeout
 }
 
 // move records that the path has been replaced.
-func (h *history) move(now time.Time) {
+func (h *history) move(now clock.Instant) {
 	if h.held(now) > h.settings.FailbackDelay<<(fabric.MaxBackOff+1) {
 		h.backOff = 0
 	}

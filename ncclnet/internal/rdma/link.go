@@ -16,6 +16,7 @@ import (
 	"time"
 	"unsafe"
 
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/fabric"
@@ -41,9 +42,7 @@ type link struct {
 	epoch       uint32 // of the path
 	trial       path   // offered, and not yet committed
 	away        bool
-	portChanged bool      // a NIC of the path has gone down or changed its address since this was last looked at
-	probed      time.Time // when the outstanding probe was posted
-	heard       time.Time // when the last one that succeeded was
+	portChanged bool // a NIC of the path has gone down or changed its address since this was last looked at
 
 	// To change path takes both Registering and the gate's lock; to read it, either.
 	path path
@@ -57,6 +56,8 @@ type link struct {
 	flushless bool
 	trouble   error // the first fault of this path
 	blamed    uint8 // a bit for each pair on which a transfer failed
+	// These are as the last probe left them.
+	probesThen, doneThen uint32
 }
 
 // prepare acquires what outlives any path.
@@ -174,7 +175,7 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 			return
 		}
 		l.path, l.trial, l.wrs, wrs = next, l.path, wrs, l.wrs
-		l.lanes, l.epoch, l.probed = lanes, epoch, time.Time{}
+		l.lanes, l.epoch = lanes, epoch
 		l.fenced, l.flushless, l.trouble, l.blamed, l.Gate.Paused = false, false, nil, 0, 0
 		*l.counters = counters{}
 		l.Gate.SetCQs(cqs)
@@ -216,7 +217,7 @@ func (l *link) released(err error) {
 }
 
 // arrive publishes the new path. cause is why the last one was left, if any.
-func (l *link) arrive(away bool, cause error, since time.Time) {
+func (l *link) arrive(away bool, cause error, since clock.Instant) {
 	before := l.Route.Load()
 	route := comm.Route{State: "ok", Recoveries: before.Recoveries}
 	if route.NIC, route.PeerNIC = l.path.names(); away {
@@ -230,7 +231,7 @@ func (l *link) arrive(away bool, cause error, since time.Time) {
 		if cause == nil {
 			log, cause = l.Log.Infof, errors.New("its own ports work again")
 		}
-		log("%s: moved from %s-%s to %s-%s in %s, because %v", l, before.NIC, before.PeerNIC, route.NIC, route.PeerNIC, time.Since(since).Round(100*time.Microsecond), cause)
+		log("%s: moved from %s-%s to %s-%s in %s, because %v", l, before.NIC, before.PeerNIC, route.NIC, route.PeerNIC, clock.Since(since).Round(100*time.Microsecond), cause)
 	case away:
 		l.Log.Warnf("%s: using %s-%s, because %v", l, route.NIC, route.PeerNIC, cause)
 	}

@@ -12,6 +12,7 @@ import (
 	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/gate"
+	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/undo"
 	"keel/verbs"
@@ -21,14 +22,14 @@ const (
 	creditSize = int(unsafe.Sizeof(gate.Credit{}))
 	proofSize  = 4096 // a packet of any MTU
 
-	// A group takes a write for each buffer and one to complete it. Two more are for
-	// a probe and the marker that ends a drain.
-	senderDepth = gate.MaxGroups*(gate.MaxGroup+1) + 2
+	// A group takes a write for each buffer and one to complete it. The rest is for
+	// probes and the marker that ends a drain.
+	senderDepth = gate.MaxGroups*(gate.MaxGroup+1) + peer.MaxProbes + 1
 	// One write of credits in every signalEvery asks for a completion, and at most
 	// maxSignalled of those are outstanding.
 	signalEvery, maxSignalled = 32, 3
 	spareDepth                = 6
-	creditDepth               = signalEvery*maxSignalled + spareDepth
+	creditDepth               = signalEvery*maxSignalled + spareDepth + peer.MaxProbes
 	// Receives are posted a window at a time, when the last ones are all spoken for.
 	receiveDepth = 2*gate.MaxGroups + 2
 	flushDepth   = gate.MaxGroups
@@ -108,26 +109,26 @@ func (l *link) half(p *pair) half {
 	return h
 }
 
-// connect joins the pair to the peer's half.
+// connect joins a pair to the peer's half.
 // Unless patient, it tries only once to resolve the peer's address.
-func (p *pair) connect(ctx context.Context, peer half, class fabric.Class, patient bool) error {
-	ctx, cancel := context.WithCancel(ctx)
+func (l *link) connect(ctx context.Context, p *pair, theirs half, class fabric.Class, patient bool) error {
+	ctx, cancel := l.Channel.Context(ctx)
 	defer cancel()
 	if !patient {
 		cancel()
 	}
-	if len(peer.Lanes) != len(p.qps) {
-		return errs.Remote.Errorf("the peer has %d queue pairs for %d", len(peer.Lanes), len(p.qps))
+	if len(theirs.Lanes) != len(p.qps) {
+		return errs.Remote.Errorf("the peer has %d queue pairs for %d", len(theirs.Lanes), len(p.qps))
 	}
-	if err := fabric.Compatible(p.address, peer.Address); err != nil {
+	if err := fabric.Compatible(p.address, theirs.Address); err != nil {
 		return err
 	}
-	p.peer = peer
+	p.peer = theirs
 	for i, qp := range p.qps {
-		if err := qp.Negotiate(peer.Lanes[i].ECE); err != nil {
+		if err := qp.Negotiate(theirs.Lanes[i].ECE); err != nil {
 			return err
 		}
-		if err := qp.Connect(ctx, p.address, peer.Address, peer.Lanes[i], class); err != nil {
+		if err := qp.Connect(ctx, p.address, theirs.Address, theirs.Lanes[i], class); err != nil {
 			return err
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/fabric"
@@ -39,9 +40,9 @@ type Receiver struct {
 	split   bool
 
 	// These belong to the goroutine in Run.
-	asked, offer uint32    // epochs: the latest, and the trial's
-	homes        int       // how many pairs a whole path has
-	review       time.Time // when to look for a better path, or zero
+	asked, offer uint32        // epochs: the latest, and the trial's
+	homes        int           // how many pairs a whole path has
+	review       clock.Instant // when to look for a better path, or zero
 	history      history
 
 	// The gate's lock guards these.
@@ -76,10 +77,10 @@ func (r *Receiver) Run(ctx context.Context) error {
 			err = r.giveUp(ctx, cause)
 		case cause != nil:
 			err = r.repair(ctx, cause)
-		case r.Settings.RecoveryTimeout > 0 && (r.portChanged || !r.review.IsZero() && time.Now().After(r.review)):
+		case r.Settings.RecoveryTimeout > 0 && (r.portChanged || r.review != 0 && clock.Now() > r.review):
 			err = r.improve(ctx)
-		case r.Settings.RecoveryTimeout > 0 && !r.review.IsZero():
-			_, err = r.hear(r.next(ctx, max(time.Until(r.review), 1)))
+		case r.Settings.RecoveryTimeout > 0 && r.review != 0:
+			_, err = r.hear(r.next(ctx, max(r.review.Sub(clock.Now()), 1)))
 		default:
 			_, err = r.hear(r.next(ctx, 0))
 		}
@@ -116,14 +117,14 @@ func (r *Receiver) ask(ctx context.Context, m *message, want kind) (*message, er
 	r.asked++
 	m.Epoch = r.asked
 	r.Channel.Send(m)
-	for start := time.Now(); ; {
+	for start := clock.Now(); ; {
 		var patience time.Duration
-		if waited := time.Since(start); r.path != nil {
+		if waited := clock.Since(start); r.path != nil {
 			if patience = max(overdue, waited/8); waited >= overdue {
 				r.Channel.Hurry()
 			}
 			// A sender that is merely paused is waited for.
-			if waited >= r.Settings.RecoveryTimeout && r.Channel.Quiet() > 0 && r.broken() != nil {
+			if min(waited, r.Channel.Quiet()) >= r.Settings.RecoveryTimeout && r.broken() != nil {
 				return nil, r.noPath(r.broken(), errSilent)
 			}
 		}
@@ -171,12 +172,12 @@ func (r *Receiver) establish(ctx context.Context) error {
 	case keep == nil:
 		return cmp.Or(failed.err(), comm.Garbled(errors.New("it names no port")))
 	}
-	return r.commit(keep, failed.err(), time.Now())
+	return r.commit(keep, failed.err(), clock.Now())
 }
 
 // repair replaces a broken path.
 func (r *Receiver) repair(ctx context.Context, cause error) error {
-	start, limit := time.Now(), r.Settings.RecoveryTimeout
+	start, limit := clock.Now(), r.Settings.RecoveryTimeout
 	if err := r.fence(ctx); err != nil {
 		return err
 	}
@@ -185,7 +186,7 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 	}
 	var failed failures
 	for proof, pause := firstProof, firstPause; ; proof, pause = min(2*proof, longestProof), min(2*pause, longestPause) {
-		last := time.Since(start) >= limit
+		last := clock.Since(start) >= limit
 		home, others, err := r.couples(ctx, true)
 		if err != nil {
 			return err
@@ -200,7 +201,7 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 			return r.noPath(cause, failed.err())
 		}
 		r.abandon()
-		if _, err := r.hear(r.next(ctx, max(min(pause, limit-time.Since(start)), 1))); err != nil {
+		if _, err := r.hear(r.next(ctx, max(min(pause, limit-clock.Since(start)), 1))); err != nil {
 			return err
 		}
 	}
@@ -221,8 +222,8 @@ func (r *Receiver) culprits() (ids []coupleID) {
 // improve looks for a better path than one that is away from home or has a port
 // down. The present one carries on until another has been proven.
 func (r *Receiver) improve(ctx context.Context) error {
-	start := time.Now()
-	r.portChanged, r.review = false, time.Time{}
+	start := clock.Now()
+	r.portChanged, r.review = false, 0
 	home, others, err := r.couples(ctx, false)
 	if err != nil {
 		return err
@@ -295,8 +296,9 @@ func changed(before, now fabric.Address) error {
 
 // schedule sets when to look for a better path, if there may be one.
 func (r *Receiver) schedule(wanted bool) {
-	if r.review = (time.Time{}); wanted {
-		r.review = time.Now().Add(r.history.delay())
+	r.review = 0
+	if wanted {
+		r.review = clock.Now().Add(r.history.delay())
 	}
 }
 
@@ -309,7 +311,7 @@ func (r *Receiver) abandon() {
 }
 
 // commit moves both ends to some pairs of the trial, and reissues every open credit.
-func (r *Receiver) commit(keep []byte, cause error, since time.Time) error {
+func (r *Receiver) commit(keep []byte, cause error, since clock.Instant) error {
 	m := &message{Kind: kindCommit, Epoch: r.offer, Keep: keep, Away: len(keep) < r.homes || !r.trial[keep[0]].home}
 	if cause != nil {
 		m.Text = cause.Error()
@@ -342,7 +344,7 @@ func (r *Receiver) commit(keep []byte, cause error, since time.Time) error {
 		return err
 	}
 	if !first {
-		r.history.move(time.Now())
+		r.history.move(clock.Now())
 	}
 	r.schedule(m.Away)
 	r.arrive(m.Away, cause, since)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/core"
 	"keel/internal/errs"
@@ -22,7 +23,7 @@ type Sender struct {
 
 	offer uint32 // the epoch of the trial
 	// since is when the path was found broken or was fenced, and cause why.
-	since time.Time
+	since clock.Instant
 	cause error
 }
 
@@ -72,25 +73,25 @@ func (s *Sender) complain(ctx context.Context) (time.Duration, error) {
 		s.Channel.Hurry()
 	}
 	s.portChanged = false
-	if cause := s.broken(); cause != nil && s.since.IsZero() {
+	if cause := s.broken(); cause != nil && s.since == 0 {
 		if limit == 0 {
 			return 0, s.giveUp(ctx, cause)
 		}
-		s.since, s.cause = time.Now(), cause
+		s.since, s.cause = clock.Now(), cause
 		report := &message{Kind: kindTrouble, Epoch: s.epoch, Fence: true, Text: cause.Error()}
 		s.Locked(func() { report.Blamed = s.blamed })
 		s.Channel.Send(report)
 	}
-	if s.since.IsZero() {
+	if s.since == 0 {
 		return 0, nil
 	}
-	waited := time.Since(s.since)
+	waited := clock.Since(s.since)
 	if waited >= overdue {
 		s.Channel.Hurry()
 	}
 	// The receiver keeps the time, and says what it tried. One that is merely paused
 	// is waited for, so this deadline applies only if it cannot be heard.
-	if waited >= limit && s.Channel.Quiet() > 0 {
+	if min(waited, s.Channel.Quiet()) >= limit {
 		return 0, s.noPath(cmp.Or(s.cause, errFenced), errSilent)
 	}
 	return max(overdue, waited/8), nil
@@ -104,8 +105,8 @@ func (s *Sender) step(ctx context.Context, patience time.Duration) error {
 	switch m.Kind {
 	case kindSurvey:
 		if m.Fence && s.path != nil {
-			if s.since.IsZero() {
-				s.since = time.Now()
+			if s.since == 0 {
+				s.since = clock.Now()
 			}
 			if err := s.fence(ctx); err != nil {
 				return err
@@ -132,7 +133,7 @@ func (s *Sender) answer(ctx context.Context, offer *message) error {
 		}
 		p, err := s.newPair(s.Fabric.NICs[theirs.NIC], theirs.NIC, len(theirs.Lanes))
 		if err == nil {
-			if err = p.connect(ctx, theirs, s.class, offer.Patient); err != nil {
+			if err = s.connect(ctx, p, theirs, s.class, offer.Patient); err != nil {
 				err, p = errs.Join(err, p.undo.Run()), nil
 			}
 		}
@@ -155,7 +156,7 @@ func (s *Sender) commit(m *message) error {
 		s.drop()
 		return nil
 	}
-	if m.Epoch != s.offer || s.trial == nil || s.path != nil && s.since.IsZero() {
+	if m.Epoch != s.offer || s.trial == nil || s.path != nil && s.since == 0 {
 		return comm.Garbled(comm.ErrUnexpected)
 	}
 	err := s.adopt(m.Keep, m.Epoch, func() error {
@@ -180,6 +181,6 @@ func (s *Sender) commit(m *message) error {
 		s.cause = errors.New("the peer found that " + m.Text)
 	}
 	s.arrive(m.Away, s.cause, s.since)
-	s.since, s.cause = time.Time{}, nil
+	s.since, s.cause = 0, nil
 	return nil
 }

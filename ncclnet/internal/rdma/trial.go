@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/fabric"
@@ -19,14 +20,14 @@ type patience struct {
 	// grace is for couples that would be preferred to one that has worked.
 	grace, total time.Duration
 	// end, if set, cuts the waits of a search short.
-	end time.Time
+	end clock.Instant
 }
 
-func (p patience) deadline() time.Time {
-	if !p.end.IsZero() {
-		p.total = min(p.total, max(time.Until(p.end), firstProof))
+func (p patience) deadline() clock.Instant {
+	if p.end != 0 {
+		p.total = min(p.total, max(p.end.Sub(clock.Now()), firstProof))
 	}
-	return time.Now().Add(p.total)
+	return clock.Now().Add(p.total)
 }
 
 // verdict is what is known of an offered pair.
@@ -92,7 +93,7 @@ func (r *Receiver) excuse(c couple, err error, failed *failures) error {
 
 // startProof sends a full packet each way.
 func (r *Receiver) startProof(ctx context.Context, p *pair, theirs half, patient bool) error {
-	if err := p.connect(ctx, theirs, r.class, patient); err != nil {
+	if err := r.connect(ctx, p, theirs, r.class, patient); err != nil {
 		return err
 	}
 	size := min(proofSize, p.address.MaxMessage, theirs.Address.MaxMessage)
@@ -112,7 +113,7 @@ func (r *Receiver) judge(ctx context.Context, tried []couple, verdicts []verdict
 	deadline := wait.deadline()
 	err = task.Poll(ctx, func() (bool, error) {
 		// Reading the clock first gives every proof a last look after the deadline.
-		late := time.Now().After(deadline)
+		late := clock.Now() > deadline
 		for i, p := range r.trial {
 			if verdicts[i] != open {
 				continue
@@ -126,7 +127,7 @@ func (r *Receiver) judge(ctx context.Context, tried []couple, verdicts []verdict
 				}
 			case ok && wc.Status == verbs.Success:
 				verdicts[i] = works
-				if soon := time.Now().Add(wait.grace); soon.Before(deadline) {
+				if soon := clock.Now().Add(wait.grace); soon < deadline {
 					deadline = soon
 				}
 			case ok:

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/gate"
@@ -154,14 +155,7 @@ func (l *link) next(ctx context.Context, d time.Duration) (*message, error) {
 	if m, err := l.peek(); m != nil || err != nil {
 		return m, err
 	}
-	check, err := l.checkSilence()
-	if err != nil {
-		return nil, err
-	}
-	if d == 0 || check != 0 && check < d {
-		d = check
-	}
-	err = l.Wait(ctx, d)
+	err := l.Wait(ctx, d)
 	l.heed()
 	return nil, err
 }
@@ -190,44 +184,10 @@ func (l *link) conclude(e *peer.Ending) error {
 	return e.Err
 }
 
-// checkSilence probes a peer whose control connection is silent, and fails once
-// both have been for too long. It returns when to call it again, or 0.
-func (l *link) checkSilence() (time.Duration, error) {
-	quiet, period := l.Channel.Quiet(), l.Settings.PeerTimeout/6
-	if quiet == 0 {
-		return 0, nil
-	}
-	l.Locked(func() {
-		if l.path == nil || l.fenced || l.halted {
-			return
-		}
-		if l.Gate.Poll(); l.counters.probes.Load() != 0 || l.trouble != nil {
-			return
-		}
-		if !l.probed.IsZero() {
-			l.heard, l.probed = l.probed, time.Time{}
-		}
-		if time.Since(l.heard) >= period {
-			l.probed = time.Now()
-			l.counters.probes.Store(1)
-			if err := l.poke(&l.lanes[0], &l.counters.probes); err != nil {
-				l.probed = time.Time{}
-				l.counters.probes.Store(0)
-				l.badPost("posting a probe", l.path[0], l.lanes[0].owner, err)
-			}
-		}
-	})
-	// A probe that has just left gets its chance.
-	if min(quiet, time.Since(l.heard)) >= l.Settings.SilenceLimit() && (l.probed.IsZero() || time.Since(l.probed) >= period/2) {
-		return 0, l.Channel.Silence()
-	}
-	return period / 2, nil
-}
-
 // giveUp ends a connection whose path is broken when recovery is off.
 func (l *link) giveUp(ctx context.Context, cause error) error {
-	for deadline := time.Now().Add(noticeGrace); time.Now().Before(deadline); {
-		if _, err := l.next(ctx, max(time.Until(deadline), 1)); err != nil {
+	for start := clock.Now(); clock.Since(start) < noticeGrace; {
+		if _, err := l.next(ctx, max(noticeGrace-clock.Since(start), 1)); err != nil {
 			return err
 		}
 	}

@@ -82,7 +82,7 @@ func (s *Sender) resize(ctx context.Context, n int) error {
 
 func (s *Sender) openExtra(ctx context.Context) error {
 	s.pool.expect()
-	c, err := s.Node.DialStream(ctx, s.streams, extraLabel)
+	c, err := s.Node.DialExtraStream(ctx, s.streams, extraLabel)
 	if err != nil {
 		return err
 	}

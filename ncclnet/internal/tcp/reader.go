@@ -41,10 +41,13 @@ func (r *Receiver) Handle(e gate.Event) {
 }
 
 // starved reports whether a receive is waiting for data that no extra stream can bring.
-func (r *Receiver) starved() bool {
+func (r *Receiver) starved() bool { return r.waiting() && len(r.parked) == len(r.extras) }
+
+// waiting reports whether a receive is waiting for data.
+func (r *Receiver) waiting() bool {
 	for seq := r.Gate.Done.Load(); seq != r.Gate.Submitted; seq++ {
 		if r.Gate.Group(seq).Lanes != 0 {
-			return len(r.parked) == len(r.extras)
+			return true
 		}
 	}
 	return false

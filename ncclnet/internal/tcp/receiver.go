@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"keel/internal/cmem"
 	"keel/internal/errs"
@@ -21,7 +22,6 @@ type Receiver struct {
 
 	mu       sync.Mutex
 	arrivals []peer.Stream
-	deaf     error
 	closed   bool
 
 	// The gate's lock guards these.
@@ -41,7 +41,7 @@ func NewReceiver(c *comm.Comm) *Receiver { return &Receiver{end: newEnd(c)} }
 
 // Run implements [comm.Transport].
 func (r *Receiver) Run(life context.Context) error {
-	streams, err := r.Node.Serve(peer.Service{Stream: r.arrive, Deaf: r.deafen}, r.Device.Interface)
+	streams, err := r.Node.Serve(peer.Service{Stream: r.arrive}, r.Device.Interface)
 	if err != nil {
 		return err
 	}
@@ -62,13 +62,57 @@ func (r *Receiver) Run(life context.Context) error {
 		case b != nil:
 			return comm.Garbled(comm.ErrUnexpected)
 		case ending == nil:
-		case started && (ending.Orderly || ending.Notice == nil):
-			// What the sender wrote before it left is still in the streams, and their end follows.
-			return nil
+		case started && (ending.Orderly || ending.Verdict == peer.Died || ending.Verdict == peer.Silent && !r.streamOpen()):
+			r.turnAway(streams.Token)
+			return r.linger(life, ending)
 		default:
 			return ending.Err
 		}
 	}
+}
+
+// Witness implements [comm.Transport].
+func (r *Receiver) Witness() peer.Witness {
+	return peer.Witness{Streams: func(streams []sock.Status) ([]sock.Status, bool) {
+		r.Gate.Lock()
+		defer r.Gate.Unlock()
+		return r.appendMain(streams), false
+	}}
+}
+
+func (r *Receiver) streamOpen() (open bool) {
+	r.Locked(func() { open = r.main != nil && r.main.Status().Open })
+	return open
+}
+
+// linger lets the receives take what a sender wrote before it left. The streams' end
+// follows that, and fails the rest. If the network has gone too, it never comes.
+func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
+	const looks = 8
+	limit := r.Settings.PeerTimeout
+	for idle := 0; idle < looks; {
+		if err := task.Sleep(ctx, limit/looks); err != nil {
+			return err
+		}
+		r.Locked(func() {
+			r.Handle(gate.Poll)
+			idle++
+			if r.main == nil || !r.waiting() || !r.quiet(limit/looks) {
+				idle = 0
+			}
+		})
+	}
+	return ending.Err
+}
+
+// quiet reports whether no stream has brought anything for d. It needs the gate's lock.
+func (r *Receiver) quiet(d time.Duration) bool {
+	for c := range r.extras {
+		if status, _ := c.Status(); status.Quiet < d {
+			return false
+		}
+	}
+	return r.main.Status().Quiet >= d
 }
 
 func (r *Receiver) arrive(s peer.Stream) {
@@ -79,13 +123,6 @@ func (r *Receiver) arrive(s peer.Stream) {
 		return
 	}
 	r.arrivals = append(r.arrivals, s)
-	r.Channel.Wake.Raise()
-}
-
-func (r *Receiver) deafen(err error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.deaf = err
 	r.Channel.Wake.Raise()
 }
 
@@ -102,12 +139,15 @@ func (r *Receiver) turnAway(t peer.Token) {
 // welcome takes in the streams that have arrived, and reports whether the main one has.
 func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error) {
 	r.mu.Lock()
-	arrivals, deaf := r.arrivals, r.deaf
+	arrivals := r.arrivals
 	r.mu.Unlock()
 	for _, s := range arrivals {
 		switch {
-		case err != nil, s.Label == mainLabel && started:
+		case err != nil:
 			_ = s.Close()
+		case s.Label == mainLabel && started:
+			_ = s.Close()
+			err = errs.Remote.Errorf("its TCP stream broke as it was opened; check the network for a firewall or proxy that ends connections")
 		case s.Label == mainLabel:
 			if s.Welcome() != nil {
 				_ = s.Close() // the sender dials again, or gives up and says so
@@ -127,9 +167,6 @@ func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error
 	r.mu.Lock()
 	r.arrivals = slices.Delete(r.arrivals, 0, len(arrivals))
 	r.mu.Unlock()
-	if !started {
-		err = errs.Join(err, deaf)
-	}
 	return started, err
 }
 

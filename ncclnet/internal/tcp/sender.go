@@ -47,7 +47,6 @@ func (s *Sender) Run(ctx context.Context) error {
 	if err := s.connect(ctx); err != nil {
 		return err
 	}
-	s.Tasks.Go(func() { s.Node.Patrol(ctx, s.patrol) })
 	for {
 		switch b, ending, err := s.next(ctx); {
 		case err != nil:
@@ -63,22 +62,20 @@ func (s *Sender) Run(ctx context.Context) error {
 	}
 }
 
-// patrol notices a silent path under the streams while the control channel has another.
-func (s *Sender) patrol() {
-	s.Locked(func() {
-		if s.main == nil {
-			return
+// Witness implements [comm.Transport].
+func (s *Sender) Witness() peer.Witness { return peer.Witness{Streams: s.statuses, Stranded: s.Fail} }
+
+func (s *Sender) statuses(streams []sock.Status) ([]sock.Status, bool) {
+	s.Gate.Lock()
+	defer s.Gate.Unlock()
+	streams = s.appendMain(streams)
+	for c := range s.extras {
+		// An idle one is not needed.
+		if status, _ := c.Status(); status.Open && status.Queued && (status.Retries == 0 || c.Delivering()) {
+			streams = append(streams, status)
 		}
-		unanswered := s.main.Unanswered()
-		for c := range s.extras {
-			if c.Delivering() { // an idle one is not needed
-				unanswered = max(unanswered, c.Unanswered())
-			}
-		}
-		if err := s.Node.Stranded(s.Route.Load().PeerNIC, unanswered); err != nil {
-			s.Fail(err)
-		}
-	})
+	}
+	return streams, false
 }
 
 // settle ends the connection. It first finishes what the receiver has got, which the
@@ -105,7 +102,7 @@ func (s *Sender) connect(life context.Context) error {
 			}
 		}
 	}
-	c, err := s.Node.DialStream(ctx, s.streams, mainLabel)
+	c, err := s.Channel.DialStream(ctx, s.streams, mainLabel)
 	if err != nil {
 		return s.unopened("a TCP stream", err)
 	}

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"time"
 	"unsafe"
 
@@ -38,6 +39,7 @@ type end struct {
 
 	// The gate's lock guards these.
 	main   *sock.FD
+	remote netip.AddrPort
 	extras map[*sock.Conn]struct{}
 	halted bool
 	broken bool // a stream has ended, and the reason is awaited
@@ -70,7 +72,8 @@ func (e *end) start(c *sock.Conn) error {
 		return err
 	}
 	e.Locked(func() {
-		if e.main = &fd; e.halted {
+		e.main, e.remote = &fd, c.Remote
+		if e.halted {
 			e.Halt(true)
 		}
 	})
@@ -128,7 +131,7 @@ func (e *end) awaitReason(err error) {
 	}
 	e.broken = true
 	e.Tasks.Go(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), noticeGrace)
+		ctx, cancel := task.Timeout(context.Background(), noticeGrace, nil)
 		defer cancel()
 		_ = task.Poll(ctx, func() (bool, error) { // running out of time leaves err as it is
 			select {
@@ -155,12 +158,15 @@ func (e *end) next(ctx context.Context) ([]byte, *peer.Ending, error) {
 	if b, ending := e.Channel.Next(); b != nil || ending != nil {
 		return b, ending, nil
 	}
-	// The control channel has been dialled on the streams' address too.
-	var patience time.Duration
-	if quiet := e.Channel.Quiet(); quiet > 0 {
-		if patience = e.Settings.SilenceLimit() - quiet; patience <= 0 {
-			return nil, nil, e.Channel.Silence()
-		}
+	return nil, nil, e.Wait(ctx, 0)
+}
+
+// appendMain appends the status of the main stream, if there is one. It needs the gate's lock.
+func (e *end) appendMain(streams []sock.Status) []sock.Status {
+	if e.main == nil {
+		return streams
 	}
-	return nil, nil, e.Wait(ctx, patience)
+	status := e.main.Status()
+	status.Remote = e.remote
+	return append(streams, status)
 }

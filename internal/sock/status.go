@@ -1,0 +1,60 @@
+package sock
+
+import (
+	"net/netip"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// Status is what the kernel knows of the other end of a TCP socket. The kernel of a
+// process that is paused, or slow to read, still answers.
+type Status struct {
+	Remote netip.AddrPort
+	// Open says that the connection has not ended, and Finished that the peer ended it with a FIN.
+	Open, Finished bool
+	// Quiet is how long nothing has come from the peer's kernel.
+	Quiet time.Duration
+	// InFlight says that sent bytes are unacknowledged, and Queued that any are, sent or not.
+	InFlight, Queued bool
+	// Retries counts the retransmissions, or the keepalives and window probes, that are unanswered.
+	Retries int
+}
+
+// Status allocates nothing. Its Remote is for the caller to fill in.
+func (f FD) Status() Status {
+	var info unix.TCPInfo
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(f.fd), unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
+		return Status{Open: true} // a kernel that will not tell gives no reason for doubt
+	}
+	s := Status{
+		Open:     info.State == unix.BPF_TCP_ESTABLISHED || info.State == unix.BPF_TCP_FIN_WAIT1 || info.State == unix.BPF_TCP_FIN_WAIT2,
+		Finished: info.State == unix.BPF_TCP_CLOSE_WAIT,
+		Quiet:    time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
+		InFlight: info.Unacked > 0,
+		Queued:   info.Unacked > 0 || info.Notsent_bytes > 0,
+		Retries:  int(max(info.Retransmits, info.Probes)),
+	}
+	// A reset empties the queue, but leaves its length.
+	if !s.Open {
+		queued, _ := unix.IoctlGetInt(f.fd, unix.SIOCOUTQ)
+		s.Queued = queued > 0
+	}
+	return s
+}
+
+// Status is [FD.Status]. It reports false once c is closed.
+func (c *Conn) Status() (Status, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closing {
+		return Status{}, false
+	}
+	s := c.fd.Status()
+	s.Remote = c.Remote
+	return s, true
+}
