@@ -256,7 +256,7 @@ func (c *Context) digest(l *link) error {
 		case r.kind == replyData && len(sent) > 0 && sent[0].fetches() && r.n == sent[0].op.Size:
 			l.into, l.getting = localSpan(sent[0].op), true
 		case r.kind == replyRefused:
-			return errs.Remote.Errorf("it refused an operation on memory that it has deregistered")
+			return errs.Remote.Errorf("it refused an operation on memory that it has deregistered; see its log for why it stopped early")
 		default:
 			return errs.Remote.Errorf("it sent reply %d with count %d, which answers nothing", r.kind, r.n)
 		}
