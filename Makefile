@@ -74,7 +74,7 @@ test-netns: lib ## across network namespaces; needs root
 	$(call test_only,netns)
 
 PARITY ?= ./tests/parity/...
-test-parity: lib host ## the same cases on NCCL's built-ins and on Keel; needs root. PARITY gives go test's arguments
+test-parity: lib host nogpu ## the same cases on NCCL's built-ins and on Keel; needs root. PARITY gives go test's arguments
 	NCCL_LIB=$(NCCL) $(GO) test -tags=parity,$(TAGS) -count=1 -parallel=4 -timeout=30m $(PARITY)
 
 test-rxe: lib host ## on Soft-RoCE, in a VM

@@ -72,7 +72,7 @@ func (r *Rig) Run(ctx context.Context, job Job) (Result, error) {
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	commands, err := r.commands(ctx, job)
+	commands, err := r.Commands(ctx, job)
 	if err != nil {
 		return Result{}, err
 	}
@@ -90,16 +90,23 @@ func (r *Rig) Run(ctx context.Context, job Job) (Result, error) {
 	}
 	running.Wait()
 
-	result := Result{Result: host.ResultOf(joined(stdout), joined(stderr))}
-	for i := range commands {
-		// A process that never reached NCCL has no log, and the check below says so.
-		text, _ := os.ReadFile(job.logPath(i))
-		result.Logs = append(result.Logs, Log(text))
-	}
-	if err := cmp.Or(context.Cause(ctx), job.verify(result)); err != nil {
+	result, err := job.Review(len(commands), joined(stdout), joined(stderr))
+	if err := cmp.Or(context.Cause(ctx), err); err != nil {
 		return result, fmt.Errorf("%s: %w\n%s%s%s", job, err, result.Stdout, result.Stderr, strings.Join(result.Lines(" WARN "), "\n"))
 	}
 	return result, nil
+}
+
+// Review gathers the logs of a job's processes once they have ended, and fails unless those
+// show the transport that was asked for.
+func (j Job) Review(processes int, stdout, stderr string) (Result, error) {
+	result := Result{Result: host.ResultOf(stdout, stderr)}
+	for i := range processes {
+		// A process that never reached NCCL has no log, and the check below says so.
+		text, _ := os.ReadFile(j.logPath(i))
+		result.Logs = append(result.Logs, Log(text))
+	}
+	return result, j.verify(result)
 }
 
 func (j Job) String() string {
@@ -125,8 +132,9 @@ func (j Job) runProcess(i int, cmd *exec.Cmd) error {
 	return err
 }
 
-// commands returns one for each process.
-func (r *Rig) commands(ctx context.Context, job Job) ([]*exec.Cmd, error) {
+// Commands returns one for each process of a job that has a Dir. A caller that runs them
+// itself passes what they print to [Job.Review].
+func (r *Rig) Commands(ctx context.Context, job Job) ([]*exec.Cmd, error) {
 	argv := slices.Concat([]string{r.program()}, strings.Fields(job.Scenario), []string{"meet=" + job.Dir, fmt.Sprint("ranks=", job.Ranks)})
 	command := func(process int, env []string, option string) *exec.Cmd {
 		logging := []string{"NCCL_DEBUG=INFO", "NCCL_DEBUG_SUBSYS=INIT,NET,REG", "NCCL_DEBUG_FILE=" + job.logPath(process)}

@@ -1,5 +1,8 @@
 // GPU memory, what it is filled with, and how it is checked.
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
 
 #include "job.h"
 
@@ -15,7 +18,10 @@ void Buffer::expect(const Elements &wanted, const std::string &what) const {
   Elements found(wanted.size());
   MUST(cudaMemcpy(found.data(), data, found.size() * sizeof(Element), cudaMemcpyDefault));
   auto [is, should] = std::ranges::mismatch(found, wanted);
-  if (is != found.end()) fail("%s: element %td of %zu is %#x, not %#x", what.c_str(), is - found.begin(), found.size(), *is, *should);
+  if (is == found.end()) return;
+  fprintf(stderr, "nccl-job: %s: element %td of %zu is %#x, not %#x\n", what.c_str(), is - found.begin(), found.size(), *is, *should);
+  fflush(nullptr);
+  _exit(wrongDataStatus);
 }
 
 // A linear congruential sequence, whose start is well mixed.

@@ -20,6 +20,9 @@ constexpr ncclDataType_t elementType = ncclUint32;
 // Prints one line, and ends the process with status 1.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char *format, ...);
 
+// The status of a process that has found wrong data.
+constexpr int wrongDataStatus = 3;
+
 void require(ncclResult_t result, const char *call);
 void require(cudaError_t result, const char *call);
 #define MUST(call) job::require(call, #call)
@@ -138,6 +141,7 @@ void reportSimulatedNIC();
 
 // The scenarios, which main.cc describes.
 void collectives(const Rank &rank);
+void driven(const Rank &rank);
 void lives(const Rank &rank);
 void killed(const Rank &rank);
 void shrink(const Rank &rank);

@@ -25,6 +25,7 @@ struct Scenario {
 
 constexpr Scenario scenarios[] = {
     {"collectives", collectives, "each of ops= at each of sizes= (elements), for seconds=; pause_ms= between rounds; register=1"},
+    {"driven", driven, "communicators and rounds of collectives, each on command"},
     {"lives", lives, "init, split, destroy, a second life that is aborted, and a third"},
     {"killed", killed, "the last rank dies in an alltoall; the others abort, and go on without it"},
     {"shrink", shrink, "the last rank dies; the others call ncclCommShrink"},

@@ -4,7 +4,6 @@ package faults
 
 import (
 	"errors"
-	"slices"
 	"sync"
 	"testing"
 )
@@ -54,15 +53,10 @@ func compare(s schedule) (comparison, error) {
 	return c, err
 }
 
-// slots bounds the schedules that run at once. They mostly sleep, so this is far above the number of cores.
-var slots = sync.OnceValue(func() chan struct{} { return make(chan struct{}, *atOnce) })
-
 // judge fails the test if Keel loses under the schedule. The arguments repeat the case.
 func judge(t *testing.T, s schedule, arguments string) comparison {
 	t.Helper()
-	slots() <- struct{}{}
 	c, err := compare(s)
-	<-slots()
 	t.Log(s)
 	repeat := "make test-parity PARITY='./tests/parity/faults -v " + arguments + "'"
 	if err != nil {
@@ -76,8 +70,4 @@ func judge(t *testing.T, s schedule, arguments string) comparison {
 		t.Logf("the built-in:\n%sKeel:\n%s", c.builtIn.log, c.keel.log)
 	}
 	return c
-}
-
-func count[T any](list []T, holds func(T) bool) int {
-	return len(slices.DeleteFunc(slices.Clone(list), func(element T) bool { return !holds(element) }))
 }

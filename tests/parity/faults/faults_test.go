@@ -15,23 +15,39 @@ import (
 const build host.Build = "../../../build"
 
 var (
-	firstSeed = flag.Uint64("seed", 1, "the seed of the first generated schedule")
-	schedules = flag.Int("schedules", 2*len(kinds), "how many schedules to generate, from consecutive seeds")
-	atOnce    = flag.Int("at-once", 24, "how many schedules run at once")
-	plugin    = flag.String("plugin", build.Plugin(), "the library to test")
-	debugLog  = flag.Bool("logs", false, "print the log of every run, at NCCL_DEBUG=INFO")
+	firstSeed     = flag.Uint64("seed", 1, "the seed of the first generated schedule")
+	schedules     = flag.Int("schedules", 2*len(kinds), "how many schedules to generate, from consecutive seeds")
+	atOnce        = flag.Int("at-once", 24, "how many of those run at once")
+	ncclSchedules = flag.Int("nccl-schedules", 6, "how many schedules to generate with real NCCL on top")
+	plugin        = flag.String("plugin", build.Plugin(), "the library that keel-host is to load")
+	debugLog      = flag.Bool("logs", false, "print the log of every run, at NCCL_DEBUG=INFO")
 )
 
 func TestGeneratedSchedules(t *testing.T) {
 	t.Parallel()
+	all := judgeSeeds(t, generate, *schedules, *atOnce, "-run Generated -schedules 1")
+	if len(all) >= 2*len(kinds) {
+		checkFaultsFired(t, all)
+	}
+}
+
+// NCCL's threads spin while they wait, so few of these run at once.
+func TestUnderRealNCCL(t *testing.T) {
+	t.Parallel()
+	judgeSeeds(t, generateForNCCL, *ncclSchedules, 2, "-run RealNCCL -nccl-schedules 1")
+}
+
+// judgeSeeds runs the schedules of consecutive seeds, some at a time. The arguments repeat one, given its seed.
+func judgeSeeds(t *testing.T, scheduleOf func(seed uint64) schedule, seeds, together int, arguments string) (all []comparison) {
 	var running sync.WaitGroup
 	var mu sync.Mutex
-	var all []comparison
-	for i := range uint64(*schedules) {
-		seed := *firstSeed + i
+	slots := make(chan struct{}, together)
+	for seed := *firstSeed; seed < *firstSeed+uint64(seeds); seed++ {
+		slots <- struct{}{}
 		running.Go(func() {
+			defer func() { <-slots }()
 			t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
-				c := judge(t, generate(seed), fmt.Sprintf("-run Generated -seed %d -schedules 1", seed))
+				c := judge(t, scheduleOf(seed), fmt.Sprint(arguments, " -seed ", seed))
 				mu.Lock()
 				defer mu.Unlock()
 				all = append(all, c)
@@ -43,13 +59,19 @@ func TestGeneratedSchedules(t *testing.T) {
 	builtInSurvived := count(all, func(c comparison) bool { return c.builtIn.outcome == survived })
 	keelSurvived := count(all, func(c comparison) bool { return c.keel.outcome == survived })
 	t.Logf("%d schedules: the built-in survived %d, Keel survived %d, lost %d", len(all), builtInSurvived, keelSurvived, count(all, comparison.lost))
-	if len(all) < 2*len(kinds) {
-		return
-	}
-	if builtInSurvived < len(all)/2 {
+	if len(all) > 1 && builtInSurvived < len(all)/2 {
 		t.Error("the built-in survived too few schedules for the comparison to mean much")
 	}
-	checkFaultsFired(t, all)
+	return all
+}
+
+func count(all []comparison, holds func(comparison) bool) (n int) {
+	for _, c := range all {
+		if holds(c) {
+			n++
+		}
+	}
+	return n
 }
 
 // checkFaultsFired guards against faults that do nothing. Some must miss, as when the job has no

@@ -16,11 +16,29 @@ func generate(seed uint64) schedule {
 	first := kinds[seed%uint64(len(kinds))]
 	paired := random.IntN(3) > 0
 	for {
-		s := draw(random, first, paired)
-		if s.possible() && s.withinDeadlines() && s.evenHanded() && s.supported() && s.eventful() {
+		if s := draw(random, first, paired); s.valid() {
 			return s
 		}
 	}
+}
+
+// generateForNCCL returns a schedule with real NCCL on top. It has no shortages, since the
+// stand-in for CUDA needs descriptors and addresses of its own, and tests/nogpu flaps its ports.
+func generateForNCCL(seed uint64) schedule {
+	random := rand.New(rand.NewPCG(seed, 1))
+	for {
+		s := draw(random, pick(random, kinds...), true)
+		s.realNCCL, s.oneSided, s.heavy, s.links = true, false, false, 1
+		// Some of NCCL's connections for data stay quiet, and which they are is up to NCCL.
+		breaksData := s.wire == tcp && s.has(breaks)
+		if s.valid() && s.limits == nil && !s.has(starves|needsNIC) && !breaksData {
+			return s
+		}
+	}
+}
+
+func (s schedule) valid() bool {
+	return s.possible() && s.withinDeadlines() && s.evenHanded() && s.supported() && s.eventful()
 }
 
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }

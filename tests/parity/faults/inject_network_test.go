@@ -128,8 +128,8 @@ func knock(r *run, f fault) healer {
 	var hangUps []func() error
 	deadline := time.Now().Add(300 * time.Millisecond)
 	for _, l := range listeners {
-		if l.local.Addr() == middleboxAddress {
-			continue // the proxy's
+		if l.local.Addr() == middleboxAddress || !l.local.Addr().IsPrivate() {
+			continue // the proxy's, or one that only its own host can reach
 		}
 		// Another fault may be in the way.
 		if conn, err := r.net.dial(l.local, max(time.Until(deadline), time.Millisecond)); err == nil {

@@ -15,14 +15,6 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
-
-	"keel/tests/host"
-)
-
-// The largest message of a round, in bytes.
-const (
-	lightMessage = 8 << 10
-	heavyMessage = 256 << 10
 )
 
 // transport is whose code carries a job.
@@ -107,53 +99,9 @@ func (j *job) addRank(ctx context.Context) (*os.File, error) {
 	return far, nil
 }
 
-func (r *run) environment() ([]string, error) {
-	env := []string{
-		"NCCL_LIB=" + os.Getenv("NCCL_LIB"),
-		"NCCL_SOCKET_IFNAME=eth",
-		fmt.Sprint("NCCL_KEEL_PEER_TIMEOUT=", peerTimeout.Seconds()),
-		fmt.Sprint("NCCL_KEEL_RECOVERY_TIMEOUT=", peerTimeout.Seconds()),
-		fmt.Sprint("NCCL_KEEL_SETUP_TIMEOUT=", r.setupTimeout().Seconds()),
-		"NCCL_KEEL_FAILBACK_DELAY=1",
-	}
-	env = append(env, r.settings...)
-	if *debugLog {
-		env = append(env, "NCCL_DEBUG=INFO")
-	}
-	if r.wire == tcp {
-		return append(env, host.OverTCP), nil
-	}
-	library, err := simulatedNIC()
-	return append(env, host.OverVerbs, library), err
-}
-
-var simulatedNIC = sync.OnceValues(host.SimulatedNIC)
-
-func (r *run) hostCommand(index int) *exec.Cmd {
-	library := map[wire]string{tcp: "Socket", nic: "IB"}[r.wire]
-	if r.transport == keel {
-		library = *plugin
-	}
-	size := lightMessage
-	if r.heavy {
-		size = heavyMessage
-	}
-	cmd := exec.Command(build.Program(), "driven", "lib="+library,
-		fmt.Sprint("ranks=", r.ranks), fmt.Sprint("first=", index), fmt.Sprint("threads=", r.ranks/r.hosts()),
-		fmt.Sprint("links=", r.links), fmt.Sprint("size=", size))
-	if r.job.oneSided {
-		cmd.Args = append(cmd.Args, "onesided=1")
-	}
-	return cmd
-}
-
 // startHost starts the process of a host, with its ranks.
-func (r *run) startHost(index int) (err error) {
-	cmd := r.hostCommand(index)
+func (r *run) startHost(index int, cmd *exec.Cmd) error {
 	cmd.Stderr = r.log.writer(fmt.Sprint("host ", index))
-	if cmd.Env, err = r.environment(); err != nil {
-		return err
-	}
 	for range r.ranks / r.hosts() {
 		commands, err := r.job.addRank(r.ctx)
 		if err != nil {
@@ -213,9 +161,9 @@ func (r *run) connect() {
 	})
 }
 
-// handlesFor returns those that a rank connects to: every rank's for a group, or else those made for it.
+// handlesFor returns those that a rank connects to: those made for it, or in a group every rank's.
 func (r *run) handlesFor(id int) (handles []string) {
-	if r.job.oneSided {
+	if r.job.oneSided || r.realNCCL {
 		return slices.Concat(r.job.handles...)
 	}
 	for peer, offered := range r.job.handles {

@@ -87,20 +87,28 @@ func execute(s schedule, t transport) (result, error) {
 	defer r.watchdog.Stop()
 	defer r.net.close()
 
-	if r.check(r.start()) {
+	p, err := r.program()
+	if err != nil {
+		return result{}, err
+	}
+	if r.check(r.start(p)) {
 		r.live()
 	}
 	r.end(errFinished)
 	r.injecting.Wait()
 	res := result{outcome: r.job.reap(), fired: r.fired, overran: r.overran.Load()}
-	res.log = r.log.String()
 	switch cause := context.Cause(r.ctx); {
 	case errors.Is(cause, errHung):
 		res.outcome = max(res.outcome, hung)
 	case errors.Is(cause, errRankEnded):
 		res.outcome = max(res.outcome, failed)
 	case !errors.Is(cause, errFinished):
-		return res, fmt.Errorf("the rig failed under %s: %w\n%s", t, cause, res.log)
+		err = cause
+	}
+	err = errors.Join(err, p.finish(res.outcome))
+	res.log = r.log.String()
+	if err != nil {
+		return res, fmt.Errorf("the rig failed under %s: %w\n%s", t, err, res.log)
 	}
 	return res, nil
 }
@@ -122,12 +130,12 @@ func (r *run) sleep(d time.Duration) bool {
 	return r.ctx.Err() == nil
 }
 
-func (r *run) start() error {
+func (r *run) start(p program) error {
 	if err := r.net.build(r.schedule); err != nil {
 		return err
 	}
-	for index := range r.hosts() {
-		if err := r.startHost(index); err != nil {
+	for index, cmd := range p.commands {
+		if err := r.startHost(index, cmd); err != nil {
 			return err
 		}
 	}

@@ -66,6 +66,8 @@ func (f fault) String() string {
 type schedule struct {
 	wire     wire
 	oneSided bool
+	// realNCCL puts NCCL's own collectives on top, in the place of keel-host's messages.
+	realNCCL bool
 	// heavy traffic saturates rate-limited links and fills the sockets. Other traffic is paced.
 	heavy bool
 	ranks int
@@ -106,6 +108,9 @@ func (s schedule) setupTimeout() time.Duration {
 func (s schedule) String() string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%d ranks on %s, rails=%d links=%d", s.ranks, s.wire, s.rails, s.links)
+	if s.realNCCL {
+		text.WriteString(", real NCCL")
+	}
 	if s.oneSided {
 		text.WriteString(", one-sided")
 	}
