@@ -1,4 +1,4 @@
-//go:build nccl
+//go:build nccl || parity
 
 package harness
 

@@ -99,6 +99,8 @@ int simnic_set_gid(const char *device, int port, int index, const struct simnic_
 // Whether some port of the device is up and no blackhole, and the device is alive.
 bool simnic_carries(const char *device);
 int simnic_kill_device(const char *device);
+// Flips a bit in every transfer of at least so many bytes that lands in one piece. Call it before any traffic.
+void simnic_corrupt(size_t least);
 int simnic_hold_qp(uint32_t number, bool on);
 // Each of these two shows only as an asynchronous event. Both take the number of a queue pair.
 int simnic_kill_qp(uint32_t number);

@@ -4,13 +4,10 @@
 //             sound RoCE port: ib, down, mtu1024, slow, noaddress, blackhole, dmabuf
 //   SUBNET    the second byte of their addresses
 //   CORRUPT   if set, a bit flips in each large two-sided transfer
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "../../simnic/simnic.h"
-
-static bool corrupt;
 
 __attribute__((constructor)) static void configure(void) {
   enum { MOST = 8, FOUR_LANES = 2, QDR = 4, EDR = 32 };
@@ -35,12 +32,5 @@ __attribute__((constructor)) static void configure(void) {
   if (simnic_configure(&topology, devices, ports)) abort();
   for (int i = 0; i < topology.devices; i++)
     if (strstr(entries[i], "blackhole")) simnic_switch(devices[i].name, 0, SIMNIC_BLACKHOLE, true);
-  corrupt = getenv("CORRUPT");
-}
-
-// The simulated NIC moves a large payload with one call of this.
-void *memmove(void *to, const void *from, size_t size) {
-  ((__typeof__(memmove) *)dlsym(RTLD_NEXT, "memmove"))(to, from, size);
-  if (corrupt && size >= 65536) ((char *)to)[size / 2] ^= 1;
-  return to;
+  if (getenv("CORRUPT")) simnic_corrupt(65536);
 }

@@ -7,6 +7,10 @@
 
 enum { LINE = 128, WIDE = 16, WORD = 8 };
 
+static size_t corrupt_from = SIZE_MAX;
+
+void simnic_corrupt(size_t least) { corrupt_from = least; }
+
 // Programs that poll a flag behind its data rely on this order, which memcpy does not promise.
 // Like a NIC, it is hidden from ThreadSanitizer: memory that is polled is written without a lock.
 __attribute__((no_sanitize("thread"))) void land(char *to, const char *from, size_t size) {
@@ -20,6 +24,7 @@ __attribute__((no_sanitize("thread"))) void land(char *to, const char *from, siz
   atomic_thread_fence(memory_order_release);
   if (at + WORD / 2 <= size) memmove(to + at, from + at, WORD / 2), at += WORD / 2;
   for (; at < size; at++) __atomic_store_n(to + at, from[at], __ATOMIC_RELEASE);
+  if (size >= corrupt_from) to[size / 2] ^= 1;
 }
 
 static size_t piece_at(const char *to, size_t left) {
