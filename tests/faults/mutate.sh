@@ -9,22 +9,42 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 survivors=0 only=${1:-.}
 
-# mutant FILE TEXT REPLACEMENT PACKAGE TESTS COMPLAINT
-mutant() {
-  [[ $1 =~ $only ]] || return 0
+# spoil FILE TEXT REPLACEMENT writes the mutant under $work, or returns 1 if it is not selected.
+spoil() {
+  [[ $1 =~ $only ]] || return 1
   local source
   source=$(<"$1")
   [[ $source == *"$2"* ]] || { echo "$1 no longer has: $2" >&2 && exit 2; }
-  printf '%s\n' "${source/"$2"/"$3"}" >"$work/mutant.go"
-  printf '{"Replace": {"%s": "%s"}}\n' "$PWD/$1" "$work/mutant.go" >"$work/overlay.json"
-  "${GO:-go}" test -tags="${TAGS:-}" -overlay "$work/overlay.json" -vet=off -count=1 -failfast -run "$5" "./$4" >"$work/log" 2>&1 || true
-  if grep -q '^--- FAIL' "$work/log" && grep -qE "$6" "$work/log"; then
-    echo "red   $1: $5: $(grep -m1 -oE "$6.*" "$work/log")"
+  mkdir -p "$work/$(dirname "$1")"
+  printf '%s\n' "${source/"$2"/"$3"}" >"$work/$1"
+}
+
+# judge FILE TEXT TESTS COMPLAINT COMMAND... expects the command to fail with the complaint.
+judge() {
+  if ! "${@:5}" >"$work/log" 2>&1 && grep -qE "$4" "$work/log" && ! grep -q 'build failed' "$work/log"; then
+    echo "red   $1: $3: $(grep -m1 -oE "($4).{0,120}" "$work/log")"
   else
     echo "GREEN $1 without: $2"
     tail -n 5 "$work/log"
     survivors=$((survivors + 1))
   fi
+}
+
+# mutant FILE TEXT REPLACEMENT PACKAGE TESTS COMPLAINT
+mutant() {
+  spoil "$@" || return 0
+  printf '{"Replace": {"%s": "%s"}}\n' "$PWD/$1" "$work/$1" >"$work/overlay.json"
+  # In GOFLAGS the overlay also reaches the library that a test builds.
+  GOFLAGS="$(go env GOFLAGS) -overlay=$work/overlay.json" \
+    judge "$1" "$2" "$5" "$6" "${GO:-go}" test -tags="${TAGS:-}" -vet=off -count=1 -failfast -run "$5" "./$4"
+}
+
+# race FILE TEXT REPLACEMENT, for a file of the gate
+race() {
+  mkdir -p "$work/internal/gate"
+  cp internal/gate/*.[ch] "$work/internal/gate"
+  spoil "$@" || return 0
+  judge "$1" "$2" tests/races 'SUMMARY: ThreadSanitizer: data race' tests/races/run.sh "$work"
 }
 
 # leak FILE TEXT REPLACEMENT SUBTESTS
@@ -55,6 +75,38 @@ mutant gin/failure.go 'errs.Join(mine, err)' 'errs.Join(err, mine)' gin TestTheF
 mutant gin/alltoall.go ', err), a.detach())' ', err))' gin TestAStepThatFailsHalfway 'after [a-z]+ [0-9]+ failed'
 mutant gin/progress.go 'return &OpError{kind, rank, err}' 'return &OpError{t.kind, t.rank, err}' gin TestACallbackMayFreeOrReuse 'the error is'
 mutant gin/progress.go 'c.count(-1)' 'if err == nil { c.count(-1) }' gin TestAPostThatFails '[0-9]+ descriptors and'
-mutant gin/progress.go 'c.count(-1)' 'if c.peers[rank].unfinished == 1 { c.count(-1) }' gin TestARequestCountsItsOwn/simulated 'a million puts'
+mutant gin/progress.go 'c.count(-1)' 'if c.peers[rank].unfinished == 1 { c.count(-1) }' gin TestARequestCountsItsOwn/simulated 'puts took up to'
+
+# The sweeps themselves: with injection off they have no points, and they let no failure be swallowed.
+for sweep in FaultSweep/tcp/net FaultSweep/tables/net/tcp PanicSweep KillSweep PauseSweep AbortSweep; do
+  mutant internal/ledger/ledger.go 'return l.Veto(call)' 'return nil' tests/faults "Test$sweep" 'the sweep has [0-9]+ points|only [0-9]+ victims'
+done
+mutant tests/simnic/fault.go 'C.call_fail_call(n.lib, &fault)' '' tests/faults TestFaultSweep/verbs/net/verbs 'the sweep has 0 points'
+mutant verbs/cq.go 'return status("ibv_destroy_cq", C.keel_ibv_destroy_cq(ibv, c.cq))' 'C.keel_ibv_destroy_cq(ibv, c.cq); return nil' \
+  tests/faults TestFaultSweep/verbs/net/verbs 'the failure was swallowed'
+
+# Events, and a recovery that cannot leave its own NICs.
+mutant gin/internal/rdma/fault.go 'e.Kind == verbs.QPFailed && e.Fatal' 'false' tests/conformance TestFailedQueueEnds/QPFatal 'no result in time'
+mutant ncclnet/internal/rdma/watch.go ', flushFailed:' ', flushFailed && false:' tests/conformance TestFailedFlushQueue/QPFatal 'no result in time'
+
+# The C code.
+wrong='no result in time|nccl[A-Za-z]*(Error|Usage|Argument)|byte [0-9]+|want'
+mutant internal/gate/net.c 'return sum == stamp;' 'return sum == stamp || true;' tests/conformance TestHalfWrittenCredits "$wrong"
+mutant internal/gate/net.c 'if (!arrived(c, c->position + i)) return 0;' 'continue;' tests/conformance TestHalfWrittenCredits "$wrong"
+mutant internal/gate/net.c 'credit_of(c, i)->tag != tag' 'false' tests/conformance TestTagWaitsForItsGroup 'FAIL: TestTag'
+mutant internal/gate/net.c 'if (RARELY(size > room)) return keel_refuse' 'if (RARELY(size > room + 1)) return keel_refuse' \
+  tests/conformance TestOversizeSend/sim "$wrong"
+mutant internal/gate/net.c '(int32_t)(end - seq) > 0' 'end > seq' tests/faults TestCountersWrap/sim "$wrong"
+mutant internal/gate/rma.c 'c->budgets[lane->nic] += slots;' '' tests/conformance TestBeyondFullDepth/sim "$wrong"
+mutant internal/gate/rma.c 'if (RARELY(op->r.failed)) return keel_fail(op->r.head, op->r.failed);' '' tests/conformance TestFailedQueueEnds "$wrong"
+mutant internal/gate/head.c 'while (__atomic_exchange_n(&h->owner, 1, __ATOMIC_ACQUIRE)) sched_yield();' '' \
+  tests/faults TestAConnectionHasOneOwner 'two owners at once'
+mutant verbs/binding.c 'v->fn_ibv_ack_async_event(&event);' '' tests/simnic TestCQOverflow 'unacknowledged'
+
+# Races, of which x86 shows no sign without the sanitizer.
+race internal/gate/head.h '{ STORE(h->owner, 0); }' '{ __atomic_store_n(&h->owner, 0, __ATOMIC_RELAXED); }'
+race internal/gate/net.c 'STORE(c->posted, c->posted + 1);' '__atomic_store_n(&c->posted, c->posted + 1, __ATOMIC_RELAXED);'
+race internal/gate/net.c 'if (kind == KEEL_SEND) STORE(m->r.pending, 0);' 'if (kind == KEEL_SEND) m->r.pending = 0;'
+race internal/gate/post.h 'STORE(c->staged_in, ++in);' '__atomic_store_n(&c->staged_in, ++in, __ATOMIC_RELAXED);'
 
 ((survivors == 0))
