@@ -33,7 +33,7 @@ test_only = $(call test_tag,$(1),-run "^($$(grep -hoP '^func \KTest\w+' $(call t
 
 # Go decides what is stale, so its outputs are always asked for.
 .PHONY: all deps lib command host demo bench fuzz lint clean help
-.PHONY: test test-python test-nccl test-netns test-parity test-rxe test-sanitize demo-rxe
+.PHONY: test test-long test-tsan test-mutants test-python test-nccl test-netns test-parity test-rxe test-sanitize demo-rxe
 
 all: lib command ## the plugin and the command
 
@@ -60,8 +60,15 @@ bench: lib host ## Keel beside NCCL's built-ins; BENCH='-rows REGEXP -rounds N' 
 	$(GO_BUILD) -o $(OUT)/bin/keel-compare ./tests/bench
 	NCCL_LIB=$(NCCL) $(OUT)/bin/keel-compare -build $(OUT) -out $(OUT)/out $(BENCH)
 
-test: deps ## every test that needs only Go, gcc and make
-	$(GO_TEST) -race ./...
+# Many tests wait more than they work, so more packages run at once than there are processors.
+# Vet is left to lint. By default, every process under the race detector sleeps for a second as it exits.
+RACE_TEST = GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -vet=off -p $$(($$(nproc) + 2))
+
+test: deps ## every test that needs only Go, gcc and make, the longest at a smaller size
+	$(RACE_TEST) -short ./...
+
+test-long: deps ## in full, the packages of which test runs less
+	$(RACE_TEST) $(sort $(dir $(shell grep -rlE --include='*_test.go' 'testing\.Short\(|seed\.Sample\(' .)))
 
 test-python: deps ## the library in a Python process, and the GPU scripts' own tests
 	$(call test_only,python)
@@ -90,6 +97,25 @@ test-sanitize: ## the C code under AddressSanitizer and UBSan
 	$(MAKE) lib host OUT=$(OUT)/out/sanitize HOST_CFLAGS='$(SANITIZE)'
 	KEEL_BUILD=$(abspath $(OUT))/out/sanitize $(GO_TEST) -count=1 ./tests/guest
 	$(GO_TEST) -count=1 ./verbs ./tests/simnic ./tests/conformance
+
+# GCC warns of fences, which the sanitizer ignores. Only the simulated NIC's hidden writes have any.
+TSAN := -O1 -g -fsanitize=thread -Wno-tsan
+test-tsan: export CGO_CFLAGS := $(TSAN)
+test-tsan: export CGO_LDFLAGS := -fsanitize=thread
+test-tsan: export SIMNIC_CFLAGS := $(TSAN)
+# A Go program skips the exit handler that would turn a report into a status.
+test-tsan: export TSAN_OPTIONS := halt_on_error=1:atexit_sleep_ms=0
+# The sanitizer of GCC 12 cannot start under the wide address randomisation of newer kernels.
+TSAN_TEST := $(GO_TEST) -vet=off -count=1 -short -exec 'setarch -R'
+test-tsan: deps ## the C code under ThreadSanitizer
+	tests/races/run.sh
+	$(MAKE) lib host OUT=$(OUT)/out/tsan HOST_CFLAGS='$(TSAN)'
+	KEEL_BUILD=$(abspath $(OUT))/out/tsan $(TSAN_TEST) -run 'Demo|Pinned|ExitWithLive' ./tests/guest
+	$(TSAN_TEST) -run 'HasOneOwner|DuringTraffic|UnderTraffic|Teardown|Leaving|Random|Threads' \
+	  ./tests/conformance ./tests/faults ./tests/recovery ./tests/simnic
+
+test-mutants: deps ## break the product in one place at a time, and expect a test to fail; MUTANTS selects files
+	TAGS=$(TAGS) GO=$(GO) tests/faults/mutate.sh '$(MUTANTS)'
 
 fuzz: deps ## every fuzzer, for FUZZTIME each
 	@grep -roE --include='*_test.go' '^func Fuzz\w+' . | sed 's/:func / /' | while read -r file name; do \

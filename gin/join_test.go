@@ -131,7 +131,7 @@ func TestTheExampleRunsFromAnotherModule(t *testing.T) {
 	sums, err := os.ReadFile("../go.sum")
 	must(t, errors.Join(err, os.WriteFile(filepath.Join(dir, "go.sum"), sums, 0o600),
 		os.WriteFile(filepath.Join(dir, "go.mod"), []byte("module example\n\ngo 1.26.0\n\nrequire keel v0.0.0\n\nreplace keel => "+root+"\n"), 0o600)))
-	run := exec.CommandContext(t.Context(), "go", "run", "-mod=mod", ".", "-ranks", "3")
+	run := exec.CommandContext(t.Context(), "go", "run", "-trimpath", "-mod=mod", ".", "-ranks", "3")
 	run.Dir, run.Env = dir, append(os.Environ(), "NCCL_KEEL_TRANSPORT=tcp", "NCCL_SOCKET_IFNAME=lo")
 	if out, err := run.CombinedOutput(); err != nil || !strings.Contains(string(out), "every byte checked") {
 		t.Errorf("%v: %s", err, out)

@@ -180,6 +180,10 @@ func TestAPostThatFailsOrFindsTheQueueBusyReturnsEveryDescriptor(t *testing.T) {
 }
 
 func TestARequestCountsItsOwnFragments(t *testing.T) {
+	puts := 1_000_000
+	if testing.Short() {
+		puts = 50_000
+	}
 	for name, r := range map[string]rig{"tcp": tcp(t), "simulated": simulated(t, 0)} {
 		t.Run(name, func(t *testing.T) {
 			r.with(t, 2, func(w world) {
@@ -202,7 +206,7 @@ func TestARequestCountsItsOwnFragments(t *testing.T) {
 				whole.Release()
 
 				var mostRequests, mostMemory int64
-				for i := range 1_000_000 {
+				for i := range puts {
 					must(t, me.c.Put(me.ctx, 1, win.Span(4000, 8), win.Span(0, 8)))
 					if i%1000 == 0 {
 						held := me.ledger.Held()
@@ -211,7 +215,7 @@ func TestARequestCountsItsOwnFragments(t *testing.T) {
 				}
 				must(t, me.c.Flush(me.ctx, 1))
 				if mostRequests > 2048 || mostMemory > 64 || me.requests() != 0 || me.c.Descriptors() != 0 {
-					t.Errorf("a million puts took up to %d requests and %d allocations, and left %d", mostRequests, mostMemory, me.requests())
+					t.Errorf("%d puts took up to %d requests and %d allocations, and left %d", puts, mostRequests, mostMemory, me.requests())
 				}
 				wantError(t, me.c.Flush(me.ctx, 2), ncclnet.ErrArgument)
 			})

@@ -14,7 +14,7 @@ func TestCrashShowsCFrames(t *testing.T) {
 		"":            `(?m)^inner\n\t\S+main.go:5 .*\nouter\n\t\S+main.go:6 `,
 		"nobacktrace": `(?m)^\t\S+/crash:\d+ pc=`,
 	} {
-		out, err := exec.Command("go", "run", "-ldflags=-s=false -w=false", "-tags="+tag, "./testdata/crash").CombinedOutput()
+		out, err := exec.Command("go", "run", "-trimpath", "-ldflags=-s=false -w=false", "-tags="+tag, "./testdata/crash").CombinedOutput()
 		if err == nil || !regexp.MustCompile(frames).Match(out) {
 			t.Errorf("with tag %q the report lacks %s (%v):\n%s", tag, frames, err, out)
 		}

@@ -34,13 +34,17 @@ func TestSettingsMadeAfterStart(t *testing.T) {
 }
 
 func TestReloadOnFreshThreadsStaysFlat(t *testing.T) {
+	lives := 600
+	if testing.Short() {
+		lives = 150
+	}
 	onEachWire(t, func(t *testing.T, wire ...string) {
 		// A small heap reaches its working size early.
-		r := run(t, "reload lives=600", append(wire, "GOGC=10")...)
+		r := run(t, fmt.Sprint("reload lives=", lives), append(wire, "GOGC=10")...)
 		// Go starts a thread when it wants one more than ever before, and keeps it.
 		for name, most := range map[string]float64{"descriptors": 0, "threads": 8, "resident_mb": 8} {
 			if growth := figure(t, r, name); growth > most && (name != "resident_mb" || !sanitized) {
-				t.Errorf("300 more lives added %v %s", growth, name)
+				t.Errorf("%d more lives added %v %s", lives/2, growth, name)
 			}
 		}
 	})

@@ -29,6 +29,9 @@ func fold(s simulation, span harness.Span, stretch int) {
 func TestPutsOfGigabytes(t *testing.T) {
 	const edge = 1 << 20
 	sizes := []int{1 << 31, 1<<32 + 1}
+	if testing.Short() {
+		sizes = sizes[:1]
+	}
 	if *full {
 		sizes = []int{1<<31 - 1, 1 << 31, 1<<31 + 1, 1<<32 - 1, 1 << 32, 1<<32 + 1}
 	}

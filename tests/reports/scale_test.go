@@ -12,7 +12,10 @@ import (
 // NVIDIA/nccl-tests#78. A paused receiver stands in for a long link: every handshake has
 // to begin before any can end, and then all arrive together.
 func TestOneThreadMakesThousandsOfConnections(t *testing.T) {
-	const count = 2000
+	count := 2000
+	if testing.Short() {
+		count = 500
+	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	s := simulation{harness.New(t, harness.TCP)}
@@ -38,7 +41,7 @@ func TestOneThreadMakesThousandsOfConnections(t *testing.T) {
 		h[0].Prove(100)
 	}
 	sockets := s.Process(0).Held()["socket"]
-	s.assert(sockets < count+10, "%d connections hold %d sockets", count, sockets)
+	s.assert(sockets < int64(count+10), "%d connections hold %d sockets", count, sockets)
 }
 
 // NVIDIA/nccl#450

@@ -40,6 +40,9 @@ func Check(t *testing.T, cases int, property func(*rapid.T)) {
 	t.Helper()
 	Value()
 	if !casesChosen() {
+		if testing.Short() {
+			cases *= 5 // which rapid takes off again
+		}
 		set("rapid.checks", strconv.Itoa(cases))
 	}
 	set("rapid.nofailfile", "true")
