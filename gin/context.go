@@ -1,9 +1,11 @@
 package gin
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"keel/internal/errs"
 	"keel/internal/ledger"
@@ -37,6 +39,10 @@ type Context struct {
 	// held counts the transfers and requests that the ledger has.
 	held int
 	mail mailbox
+	// signalWait is the call of WaitSignal in progress, if its word is set. activity counts
+	// those calls and the operations posted.
+	signalWait signalWait
+	activity   uint64
 	// attended is set by each call of Progress.
 	attended, closed bool
 }
@@ -190,20 +196,38 @@ func (c *Context) Fence(ctx context.Context) error {
 
 // WaitSignal waits until this rank's word has reached a value, and returns what it
 // then holds. The puts that the signals vouch for are in place.
+//
+// It fails if the group has, or if ranks have left and none that remains can send a signal:
+// either none remains, or every context of every one is waiting in this call too.
 func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (value uint64, err error) {
 	word, err := signal.local(c.group)
 	if err != nil {
 		return 0, err
 	}
+	if value = word.Load(); value >= atLeast {
+		return value, nil
+	}
+	deadline, bounded := ctx.Deadline()
+	// A callback may be calling, from within another wait.
+	outer := c.setSignalWait(signalWait{signal.window, word, atLeast, bounded && time.Until(deadline) < briefWait})
+	defer c.setSignalWait(outer)
 	err = c.wait(ctx, func() (bool, error) {
 		// Looking at the failure first lets a signal count that came just before it.
-		failure := c.group.Err()
+		failure := cmp.Or(c.group.Err(), c.unsignallable())
 		if value = word.Load(); value >= atLeast {
 			return true, nil
 		}
 		return false, errs.Join(failure, c.Progress(), c.group.owns(signal.window))
 	})
 	return value, err
+}
+
+func (c *Context) setSignalWait(w signalWait) (before signalWait) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	before, c.signalWait = c.signalWait, w
+	c.activity++
+	return before
 }
 
 // Close releases the context, with its requests and what is unfinished. It waits for no peer.

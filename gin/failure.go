@@ -42,7 +42,7 @@ func (g *Group) watch() {
 			select {
 			case <-c.Done():
 				if err := c.Err(); errors.Is(err, ncclnet.ErrPeerClosed) {
-					g.left[rank].Store(true)
+					g.presence.Depart(rank)
 				} else if err != nil {
 					_ = g.blame(rank, err)
 				}
@@ -76,6 +76,9 @@ func (g *Group) fail(culprit int, err error) error {
 	}
 	failure := &RankError{Rank: culprit, Err: err}
 	g.end(failure)
+	if g.presence != nil {
+		g.presence.Fail(failure)
+	}
 	for _, c := range g.conns {
 		c.Abort(failure)
 	}

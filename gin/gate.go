@@ -144,6 +144,21 @@ func (x *Gate) abandon(rank int, err error) {
 	x.transport.Shun(rank)
 }
 
+// eachUnfinished calls f, with the gate locked, for each lane to a rank that has unfinished operations.
+func (x *Gate) eachUnfinished(f func(rank int, l *gate.Lane)) {
+	if x.Gate.Taken.Load() == x.Gate.Returned.Load() {
+		return
+	}
+	x.Locked(func() {
+		x.Gate.Poll()
+		for i := range x.Indices * x.Ranks {
+			if l := &x.Gate.Lanes[i]; l.Oldest != nil {
+				f(i%x.Ranks, l)
+			}
+		}
+	})
+}
+
 // forget makes sure that no operation uses a window any more.
 func (x *Gate) forget(w, spare *gate.Window) {
 	x.Locked(func() {

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"keel/gin/internal/engine"
+	"keel/gin/internal/presence"
 	"keel/gin/internal/rdma"
 	"keel/gin/internal/tcp"
 	"keel/internal/cmem"
@@ -20,6 +21,7 @@ import (
 	"keel/internal/errs"
 	"keel/internal/task"
 	"keel/internal/undo"
+	"keel/internal/wire"
 	"keel/ncclnet"
 	"keel/verbs"
 )
@@ -51,7 +53,9 @@ type Group struct {
 	collective sync.Mutex
 	links      []link
 	scratch    []byte
-	calls      uint64
+	// finished counts the calls that have succeeded here, and calls those begun. Anyone may read calls.
+	finished uint64
+	calls    atomic.Uint64
 
 	// Only collective calls touch these.
 	indices int          // of all contexts so far
@@ -68,8 +72,8 @@ type Group struct {
 	contexts atomic.Pointer[[]*Context]
 	posted   task.Signal
 
-	// left is set, by rank, for a neighbour that has closed the group.
-	left []atomic.Bool
+	// presence knows which ranks have left. It is set under mu.
+	presence *presence.Tracker
 
 	// mu is taken after a context's lock, and before any gate's.
 	mu      sync.Mutex
@@ -94,10 +98,9 @@ func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles
 	g.open, g.close = context.WithCancel(context.Background())
 	g.posted = task.NewSignal()
 	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { _ = g.fail(g.rank, err) }}
-	g.links, g.left = make([]link, bits.Len(uint(g.size-1))), make([]atomic.Bool, g.size)
+	g.links = make([]link, bits.Len(uint(g.size-1)))
 	if err = g.connect(ctx, net, l, handles); err == nil {
-		g.watch()
-		err = g.Barrier(ctx)
+		err = g.introduce(ctx)
 	} else {
 		err = fmt.Errorf("connecting %s failed: %w", g, err)
 	}
@@ -106,6 +109,38 @@ func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles
 		return nil, errs.Join(err, l.Refuse(context.Cause(g.life)), g.Close())
 	}
 	return g, nil
+}
+
+// introduce has the ranks exchange what they need to learn of each other's departure.
+// Like any collective call, it returns once all have begun it.
+func (g *Group) introduce(ctx context.Context) error {
+	m := &member{group: g}
+	g.mu.Lock()
+	tracker, err := presence.New(g.in.Node, g.device.Interface, &g.tasks, m, g.rank, g.size)
+	g.presence = tracker
+	g.mu.Unlock()
+	if err != nil {
+		return g.fail(g.rank, err)
+	}
+	g.watch()
+	own := tracker.Handle()
+	blocks, err := g.allgather(ctx, callConnect, wire.Encode(&own))
+	if err != nil {
+		return err
+	}
+	handles := make([]presence.Handle, g.size)
+	for rank, block := range blocks {
+		if err := wire.Decode(block, &handles[rank]); err != nil || len(handles[rank].Addrs) == 0 {
+			return g.fail(rank, errs.Remote.Errorf("its handle is damaged"))
+		}
+	}
+	var neighbours []int
+	for round := range g.links {
+		neighbours = append(neighbours, g.below(round))
+	}
+	tracker.Start(handles, neighbours)
+	g.tasks.Go(m.patrol)
+	return nil
 }
 
 func (g *Group) below(round int) int { return (g.rank - 1<<round + g.size) % g.size }
@@ -217,6 +252,15 @@ func (g *Group) conns(yield func(int, *ncclnet.Conn) bool) {
 	}
 }
 
+// eachGate keeps the gates open while f runs.
+func (g *Group) eachGate(f func(*Gate)) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for x := range g.gates {
+		f(x)
+	}
+}
+
 // Rank returns this rank's number, from 0.
 func (g *Group) Rank() int { return g.rank }
 
@@ -232,6 +276,7 @@ func (g *Group) String() string {
 
 // Close releases the group, with its contexts and windows. It waits for no peer, so
 // ranks that are to finish their operations first call [Context.Fence] before it.
+// Other ranks may go on without this one: only their waits that need it fail.
 func (g *Group) Close() (err error) {
 	g.mu.Lock()
 	again := g.closed
@@ -245,13 +290,17 @@ func (g *Group) Close() (err error) {
 	}
 	g.collective.Lock()
 	defer g.collective.Unlock()
-	g.tasks.Wait()
 	for _, x := range gates {
 		err = errs.Join(err, x.Close())
 	}
 	for _, w := range windows {
 		err = errs.Join(err, w.Close())
 	}
+	// Peers hear of it only now, after all that they are owed for their operations.
+	if g.presence != nil {
+		g.presence.Close(g.finished)
+	}
+	g.tasks.Wait()
 	for _, c := range g.conns {
 		err = errs.Join(err, c.Close())
 	}

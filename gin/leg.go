@@ -2,7 +2,6 @@ package gin
 
 import (
 	"cmp"
-	"errors"
 	"unsafe"
 
 	"keel/internal/cmem"
@@ -57,11 +56,12 @@ func (m *mailbox) invite(r *run, peer int) {
 }
 
 // step does what can be done with a peer now, and reports whether that was the last.
+// failure is what cutOff says.
 func (m *mailbox) step(r *run, peer int, failure error) bool {
 	l, b := &m.legs[peer], &m.boxes[peer]
 	// The order matters. A descriptor counts only if no cancellation came before it,
 	// a cancellation only if no notice did, and a departure only if neither did.
-	left := m.context.group.left[peer].Load()
+	left := m.context.group.presence.Left(peer)
 	ready := b.marks[markReady].Load() >= r.number
 	cancelled := b.marks[markCancelled].Load() >= r.number
 	heard := b.marks[markDone].Load() >= r.number
@@ -69,11 +69,11 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		l.moving = false
 		m.moving--
 	}
-	if failure != nil && l.err == nil && (!heard || !l.notified) {
-		l.err = m.cutOff(peer, failure)
+	if l.err == nil && (!heard || !l.notified) && m.context.group.Err() != nil {
+		l.err = cmp.Or(m.context.gate.Gate.Cause(peer), failure)
 	}
 	if left && l.err == nil && !heard && !cancelled {
-		l.err = errs.Remote.Errorf("rank %d has closed the group without finishing an alltoall with %s; see its log for why it stopped early", peer, m.context.group)
+		l.err = m.context.group.fail(peer, gone("without finishing an alltoall with %s", m.context.group))
 	}
 	switch {
 	case l.err != nil:
@@ -104,15 +104,6 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		r.fail(cancelledBy(peer))
 	}
 	return true
-}
-
-// cutOff returns why a group's failure keeps this rank from a peer, or nil. The others
-// stop dealing with the rank that is at fault, and go on with the rest.
-func (m *mailbox) cutOff(peer int, failure error) error {
-	if culprit := (*RankError)(nil); errors.As(failure, &culprit) && culprit.Rank == m.context.group.rank {
-		return failure
-	}
-	return m.context.gate.Gate.Cause(peer)
 }
 
 func cancelledBy(peer int) error {

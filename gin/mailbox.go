@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"keel/gin/internal/engine"
@@ -63,6 +64,12 @@ type run struct {
 	err  error
 }
 
+// stage is how far a run has got.
+type stage struct {
+	run        *run
+	unfinished int
+}
+
 // fail keeps the first error.
 func (r *run) fail(err error) {
 	if r.err == nil {
@@ -85,6 +92,8 @@ type mailbox struct {
 	legs       []leg
 	unfinished []int // the peers that it has not finished with
 	moving     int
+	// waning times an exchange that goes on in a group that has failed.
+	waning unchanged[stage]
 }
 
 func (m *mailbox) open(ctx context.Context, c *Context) (err error) {
@@ -170,7 +179,7 @@ func (m *mailbox) advance() {
 		if !r.begun {
 			m.begin(r)
 		}
-		failure := m.context.group.Err()
+		failure := m.cutOff(r)
 		left := m.unfinished[:0]
 		for _, peer := range m.unfinished {
 			if !m.step(r, peer, failure) {
@@ -184,6 +193,23 @@ func (m *mailbox) advance() {
 		m.runs[0], m.runs = nil, m.runs[1:]
 		m.context.exchanging.Store(len(m.runs) > 0)
 	}
+}
+
+// cutOff returns the group's failure if that ends the exchange with all its peers. A
+// rank that died after doing its part need not spoil it. But the others may have given
+// it up, and cannot say so, so it goes on only while it keeps finishing with peers.
+func (m *mailbox) cutOff(r *run) error {
+	const patience = 200 * time.Millisecond
+	g := m.context.group
+	failure := g.Err()
+	if failure == nil {
+		return nil
+	}
+	culprit, _ := errors.AsType[*RankError](failure)
+	if culprit == nil || culprit.Rank == g.rank || r.err != nil || m.waning.observe(stage{r, len(m.unfinished)}) >= patience {
+		return failure
+	}
+	return nil
 }
 
 func (m *mailbox) begin(r *run) {

@@ -75,6 +75,7 @@ func (c *Context) post(o *operation) (*transfer, error) {
 	}
 	c.spare, t.operation = t.next, *o
 	c.count(1)
+	c.activity++
 	p := &c.peers[o.rank]
 	if p.unfinished++; !p.listed {
 		p.listed, c.busy = true, append(c.busy, p)

@@ -28,10 +28,11 @@ const (
 	callRegister
 	callContext
 	callFence
+	callConnect
 )
 
 func (k callKind) String() string {
-	if names := [...]string{"a barrier", "an allgather", "a registration", "the creation of a context", "a fence"}; int(k) < len(names) {
+	if names := [...]string{"a barrier", "an allgather", "a registration", "the creation of a context", "a fence", "the forming of the group"}; int(k) < len(names) {
 		return names[k]
 	}
 	return fmt.Sprintf("a call of kind %d", uint8(k))
@@ -53,8 +54,9 @@ func (p *parcel) Code(c *wire.Coder) {
 // call is a collective call in progress.
 type call struct {
 	*Group
-	ctx  context.Context
-	kind callKind
+	ctx    context.Context
+	kind   callKind
+	number uint64
 	// peer is the rank that was being dealt with when an error arose.
 	peer int
 }
@@ -62,8 +64,7 @@ type call struct {
 // begin starts a call, which is to be finished even if this fails.
 func (g *Group) begin(ctx context.Context, kind callKind) (*call, error) {
 	g.collective.Lock()
-	g.calls++
-	return &call{g, ctx, kind, g.rank}, g.Err()
+	return &call{g, ctx, kind, g.calls.Add(1), g.rank}, g.Err()
 }
 
 // finish is the one way out of a call. After an error it releases whatever is still
@@ -71,6 +72,7 @@ func (g *Group) begin(ctx context.Context, kind callKind) (*call, error) {
 func (c *call) finish(err error) error {
 	defer c.collective.Unlock()
 	if err == nil {
+		c.finished = c.number
 		return nil
 	}
 	return fmt.Errorf("%s on %s failed: %w", c.kind, c.Group, c.blame(c.peer, err))
@@ -78,7 +80,7 @@ func (c *call) finish(err error) error {
 
 // swap sends blocks down a round's link, and returns as many from above.
 func (c *call) swap(round int, blocks [][]byte) ([][]byte, error) {
-	body := wire.Encode(&parcel{c.kind, c.calls, blocks})
+	body := wire.Encode(&parcel{c.kind, c.number, blocks})
 	if c.peer = c.rank; len(body) > maxRound {
 		return nil, errs.Argument.Errorf("%d bytes in one round; at most %d fit", len(body), maxRound)
 	}
@@ -102,8 +104,8 @@ func (c *call) swap(round int, blocks [][]byte) ([][]byte, error) {
 	switch err := wire.Decode(in.got[4:], &p); {
 	case err != nil:
 		return nil, errs.Remote.Errorf("its message is damaged: %w", err)
-	case p.kind != c.kind || p.number != c.calls || len(p.blocks) != len(blocks):
-		return nil, errs.Usage.Errorf("its call %d is %s, but on rank %d call %d is %s; all ranks must make the same calls in the same order", p.number, p.kind, c.rank, c.calls, c.kind)
+	case p.kind != c.kind || p.number != c.number || len(p.blocks) != len(blocks):
+		return nil, errs.Usage.Errorf("its call %d is %s, but on rank %d call %d is %s; all ranks must make the same calls in the same order", p.number, p.kind, c.rank, c.number, c.kind)
 	}
 	return p.blocks, nil
 }
@@ -122,10 +124,14 @@ func (c *call) advance(round int, out *outflow, in *inflow) (moved bool, err err
 			return moved, err
 		}
 	}
-	if !moved {
-		err = c.Err()
+	if moved {
+		return true, nil
 	}
-	return moved, err
+	if rank, absent := c.presence.Absent(c.number); absent && c.Err() == nil {
+		c.peer = rank
+		return false, gone("without finishing %s", c.kind)
+	}
+	return false, c.Err()
 }
 
 // outflow sends a parcel, a piece at a time.
