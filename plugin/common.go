@@ -103,7 +103,7 @@ func keelListen(ctx C.keel_ref, dev C.int, buffer unsafe.Pointer, listenComm *C.
 			return err
 		}
 		*(*handle)(buffer) = handle{Handle: l.Handle()}
-		*listenComm = C.keel_ref(host.keep(0, l, host.session(ref(ctx))))
+		*listenComm = C.keel_ref(host.keep(0, &listening{Listener: l, in: net.Internals()}, host.session(ref(ctx))))
 		return nil
 	})
 }

@@ -85,9 +85,13 @@ func keelConnect(ctx C.keel_ref, dev, trafficClass C.int, buffer unsafe.Pointer,
 		if !ready && err == nil {
 			return nil
 		}
+		delay := d.Gate().Anchor().Delay.Load()
+		if !ready && delay.Withholds(err) {
+			return nil
+		}
 		host.forget(attempt)
 		if h.dialling = [8]byte{}; err != nil {
-			return errs.Join(err, d.Close())
+			return errs.Join(release(delay, err), d.Close())
 		}
 		*sendComm = hand(&d.Conn, owner)
 		return nil
@@ -106,6 +110,7 @@ func dial(owner *session, dev, trafficClass int, to ncclnet.Handle) (ref, error)
 	if err != nil {
 		return 0, err
 	}
+	s.Gate().Anchor().Delay.Store(newDelay(net.Internals()))
 	return host.keep(0, dialling{s, to}, owner), nil
 }
 
@@ -117,11 +122,11 @@ func hand(c *ncclnet.Conn, owner *session) C.keel_ref {
 //export keelAccept
 func keelAccept(listenComm C.keel_ref, recvComm *C.keel_ref) C.int {
 	return run(func() error {
-		l, owner, err := find[*ncclnet.Listener](ref(listenComm), "a listener")
+		l, owner, err := find[*listening](ref(listenComm), "a listener")
 		if err != nil {
 			return err
 		}
-		r, err := l.Accept()
+		r, err := l.accept()
 		if r != nil {
 			*recvComm = hand(&r.Conn, owner)
 		}

@@ -112,7 +112,7 @@ func keelJoin(buffers *unsafe.Pointer, ranks, rank, indices C.int, listenComm C.
 		if err != nil {
 			return err
 		}
-		l, owner, err := find[*ncclnet.Listener](ref(listenComm), "a listener")
+		l, owner, err := find[*listening](ref(listenComm), "a listener")
 		if err != nil {
 			return err
 		}
@@ -126,7 +126,7 @@ func keelJoin(buffers *unsafe.Pointer, ranks, rank, indices C.int, listenComm C.
 			}
 			handles = append(handles, (*handle)(buffer).Handle)
 		}
-		g, err := gin.Connect(context.Background(), net, l, handles, int(rank))
+		g, err := gin.Connect(context.Background(), net, l.Listener, handles, int(rank))
 		if err != nil {
 			return err
 		}
@@ -136,6 +136,7 @@ func keelJoin(buffers *unsafe.Pointer, ranks, rank, indices C.int, listenComm C.
 			if err != nil {
 				return errs.Join(err, g.Close())
 			}
+			x.Gate.Anchor().Delay.Store(newDelay(x.Instance))
 			at = ref(cmem.AddrOf(x.Gate.RMA))
 		}
 		*collComm = C.keel_ref(host.keep(at, team{g, new(session)}, owner))
@@ -156,6 +157,7 @@ func keelCreateContext(collComm C.keel_ref, indices, stride, trafficClass C.int,
 		}
 		x, err := t.NewGate(context.Background(), int(indices), int(stride), int(trafficClass))
 		if err == nil {
+			x.Gate.Anchor().Delay.Store(newDelay(x.Instance))
 			*out = C.keel_ref(host.keep(ref(cmem.AddrOf(x.Gate.RMA)), x, t.members))
 		}
 		return err

@@ -11,6 +11,7 @@ package plugin
 import "C"
 
 import (
+	"errors"
 	"unsafe"
 
 	_ "keel/include" // so that a change to a header rebuilds this package
@@ -42,7 +43,9 @@ func log(warning bool, line string) {
 // run makes a call from NCCL. It logs the error or panic, and returns its class.
 func run(call func() error) (class C.int) {
 	report := func(err error) {
-		log(true, err.Error())
+		if !errors.As(err, new(logged)) {
+			log(true, err.Error())
+		}
 		class = C.int(errs.ClassOf(err))
 	}
 	defer task.Recover(report)

@@ -31,6 +31,7 @@ import (
 
 	"keel/internal/cmem"
 	"keel/internal/errs"
+	"keel/internal/holdback"
 	"keel/internal/logging"
 	"keel/internal/task"
 	"keel/verbs"
@@ -183,6 +184,8 @@ type Anchor struct {
 
 	// Quiet leaves the logging of the sticky error to the gate's user.
 	Quiet atomic.Bool
+	// Delay is set for a gate that NCCL drives.
+	Delay atomic.Pointer[holdback.Delay]
 
 	head *Head
 	log  logging.Func
@@ -256,14 +259,30 @@ func (a *Anchor) reject(err error) {
 	a.log.Warnf("%v", a.Named(err))
 }
 
-func (a *Anchor) report() {
-	if a.Quiet.Load() {
-		return
-	}
+func (a *Anchor) firstError() error {
 	a.mu.Lock()
 	err := a.first
 	a.mu.Unlock()
-	a.log.Warnf("%v", a.Named(err))
+	return a.Named(err)
+}
+
+// Announce logs the error now if it is to be withheld, without waiting for a call to meet it.
+func (a *Anchor) Announce() {
+	if delay := a.Delay.Load(); delay != nil {
+		delay.Withholds(a.firstError())
+	}
+}
+
+// report logs the error. The gate asks again until that is reported, and withholds it meanwhile.
+func (a *Anchor) report() {
+	a.head.reported = 1
+	switch delay, err := a.Delay.Load(), a.firstError(); {
+	case a.Quiet.Load():
+	case !delay.Applies(err):
+		a.log.Warnf("%v", delay.Mention(err))
+	case delay.Withholds(err):
+		a.head.reported = 0
+	}
 }
 
 //export keelEnter

@@ -36,12 +36,10 @@ void keel_ring(struct keel_head *h, enum keel_event event) {
   } while (h->again);
 }
 
+// Returns KEEL_OK while the error is withheld, and then the caller makes no progress.
 int keel_report(struct keel_head *h, uint32_t class) {
-  if (!h->reported) {
-    h->reported = 1;
-    keelEnter(h, KEEL_REPORT);
-  }
-  return (int)class;
+  if (!h->reported) keelEnter(h, KEEL_REPORT);
+  return h->reported || class != KEEL_REMOTE ? (int)class : KEEL_OK;
 }
 
 int keel_reject(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c) {
@@ -55,9 +53,9 @@ int keel_reject(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64
 
 int keel_fail(struct keel_head *h, uint32_t class) {
   lock(h);
-  keel_report(h, class);
+  int result = keel_report(h, class);
   unlock(h);
-  return (int)class;
+  return result;
 }
 
 int keel_refuse(struct keel_head *h, enum keel_reason reason, uint64_t a, uint64_t b, uint64_t c) {

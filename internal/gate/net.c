@@ -129,10 +129,15 @@ static inline int check_region(struct keel_net *c, const struct keel_region *reg
   return KEEL_OK;
 }
 
+// What admit returns for a connection whose error is withheld. Its caller is told to retry.
+enum { WITHHELD = -1 };
+
+static inline int refusal(int class) { return class == WITHHELD ? KEEL_OK : class; }
+
 static inline int admit(struct keel_net *c, enum keel_kind kind) {
   if (RARELY(keel_forked)) return KEEL_USAGE;
   uint32_t status = LOAD(c->head.status);
-  if (RARELY(status)) return failure(keel_fail(&c->head, status));
+  if (RARELY(status)) return failure(keel_fail(&c->head, status) ?: WITHHELD);
   return RARELY(c->kind != kind) ? failure(keel_refuse(&c->head, KEEL_WRONG_END, 0, 0, 0)) : KEEL_OK;
 }
 
@@ -217,7 +222,7 @@ INLINE int post_send(struct keel_net *c, void *data, size_t size, int tag, struc
                      struct keel_message **request) {
   *request = NULL;
   int class = admit(c, KEEL_SEND);
-  if (RARELY(class)) return class;
+  if (RARELY(class)) return refusal(class);
   if (RARELY(size > c->max_size)) return keel_refuse(&c->head, KEEL_TOO_LARGE, size, c->max_size, 0);
   if (RARELY(class = check_region(c, region, (uintptr_t)data, size))) return class;
   if (RARELY(!has_room(c, 1))) return make_room(c);
@@ -244,7 +249,7 @@ int keel_isend_truncating(struct keel_net *c, void *data, size_t size, int tag, 
 INLINE int offer(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags, struct keel_region **regions,
                  struct keel_message **request) {
   int class = admit(c, KEEL_RECEIVE);
-  if (RARELY(class)) return class;
+  if (RARELY(class)) return refusal(class);
   if (RARELY((uint32_t)n - 1 >= c->max_width)) return keel_refuse(&c->head, KEEL_BAD_COUNT, (uint64_t)n, c->max_width, 0);
   for (int i = 0; i < n; i++)
     if (RARELY(class = check_region(c, regions ? regions[i] : NULL, (uintptr_t)data[i], sizes[i] > 0))) return class;
@@ -308,7 +313,7 @@ APART int test_flush(struct keel_net *c, struct keel_message *m, int *done) {
   if (RARELY(!try_lock(&c->head))) return KEEL_OK;
   if (m->r.pending) progress(c);
   int class = !m->r.pending && m->r.failed ? keel_report(&c->head, m->r.failed) : KEEL_OK;
-  if (!m->r.pending && !class) {
+  if (!m->r.pending && !m->r.failed) {
     c->flushes--;
     give_back(&c->head, &m->r);
     *done = 1;
@@ -322,7 +327,7 @@ APART int advance_and_reap(struct keel_net *c, struct keel_message *m, int *done
   progress(c);
   bool pending = m->r.pending;
   uint32_t status = LOAD(c->head.status);
-  if (RARELY(status) && pending) keel_report(&c->head, status);
+  if (RARELY(status) && pending) status = (uint32_t)keel_report(&c->head, status);
   unlock(&c->head);
   return pending ? (int)status : reap(c, m, done, sizes);
 }

@@ -16,7 +16,8 @@ INLINE int admit_op(struct keel_rma *c, int index, uint32_t rank) {
   struct keel_head *h = &c->head;
   if (RARELY(keel_forked)) return KEEL_USAGE;
   uint32_t status = LOAD(h->status);
-  if (RARELY(status)) return failure(keel_fail(h, status));
+  // A post may not ask for a retry. While an error is withheld, it yields a request that stays pending.
+  if (RARELY(status) && (status = (uint32_t)keel_fail(h, status))) return (int)status;
   if (RARELY((uint32_t)index >= c->indices)) return failure(keel_refuse(h, KEEL_BAD_INDEX, (uint64_t)index, c->indices, 0));
   if (RARELY(rank >= c->ranks || !c->lanes[(uint32_t)index * c->ranks + rank].peer))
     return failure(keel_refuse(h, KEEL_BAD_RANK, rank, c->ranks, 0));
@@ -43,7 +44,7 @@ INLINE int keel_rma_post(struct keel_rma *c, int index, uint32_t rank, enum keel
   if (!class && signal_op) class = check_place(c, KEEL_OUTSIDE_SIGNAL, t.signal, 8, rank);
   if (RARELY(class)) return class;
   uint32_t lane = (uint32_t)index * c->ranks + rank, status = LOAD(c->lanes[lane].status);
-  if (RARELY(status)) return keel_fail(&c->head, status);
+  if (RARELY(status) && (class = keel_fail(&c->head, status))) return class;
   if (RARELY(!c->head.free) && (class = keel_rma_grow(c))) return class;
   uint32_t in = c->staged_in;
   struct keel_op *op = *request = c->staged[in % KEEL_EAGER_OPS] = take(&c->head, kind);

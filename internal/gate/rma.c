@@ -161,6 +161,6 @@ int keel_rma_progress(struct keel_rma *c) {
 
 int keel_rma_faulted(struct keel_rma *c, bool *faulted) {
   if (RARELY(keel_forked)) return KEEL_USAGE;
-  *faulted = LOAD(c->faulted) || LOAD(c->head.status);
-  return *faulted ? keel_fail(&c->head, KEEL_OK) : KEEL_OK;
+  *faulted = (LOAD(c->faulted) || LOAD(c->head.status)) && keel_fail(&c->head, KEEL_REMOTE);
+  return KEEL_OK;
 }

@@ -230,6 +230,7 @@ func (c *Context) FailLane(l *Lane, err error, quiet bool) {
 	class := errs.ClassOf(err)
 	if l.status = uint32(class); !quiet {
 		c.faulted.Store(1)
+		a.Announce()
 	}
 	for op := l.Oldest; op != nil; {
 		next := op.Next()

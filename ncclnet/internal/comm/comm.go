@@ -121,8 +121,13 @@ func (c *Comm) wind(ctx context.Context) {
 	if err == nil {
 		return
 	}
-	if e := c.Channel.Ended(); e == nil || !e.Orderly {
+	e := c.Channel.Ended()
+	if e == nil || !e.Orderly {
 		c.Monitor.Errors.Inc()
+	}
+	// A peer that has left in good order concerns only a call that needs it.
+	if e != nil && !e.Orderly && (e.Notice != nil || e.Verdict != peer.Unknown) {
+		c.anchor.Announce()
 	}
 	// The peer should have the reason before it meets the consequences.
 	c.farewell(err)
