@@ -163,7 +163,7 @@ func (n *Node) scope() int {
 // DialStream returns a connection for data to the service behind h. It has no keepalives,
 // which could end it where NCCL's own would last; see [Node.Watch].
 func (n *Node) DialStream(ctx context.Context, h Handle, label uint64) (*sock.Conn, error) {
-	return n.dialStream(ctx, h, label, func(s *search) { s.judge.urgent = true })
+	return n.dialStream(ctx, h, label, func(*search) {})
 }
 
 // DialExtraStream is DialStream for one that the caller can do without. It tries once, and logs nothing.
@@ -186,6 +186,10 @@ func (n *Node) dialStream(ctx context.Context, h Handle, label uint64, adjust fu
 	adjust(s)
 	s.review = func() error {
 		p.testify(s.judge)
+		// Nobody else would tell a dial to this very node that it cannot be accepted.
+		if deaf := n.Deaf(); deaf != nil && h.Node == n.key && !sock.Shortage(deaf) {
+			return deaf
+		}
 		if limit := n.settings.SetupTimeout; limit > 0 && now()-s.judge.start >= limit {
 			return errs.Remote.Errorf("no answer within NCCL_KEEL_SETUP_TIMEOUT (%s): %w; see whether the peer is paused or stuck", limit, s.obstacle())
 		}

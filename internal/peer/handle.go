@@ -42,6 +42,9 @@ type Handle struct {
 	Node      Token
 	Token     Token
 	Addrs     []netip.AddrPort
+	// Known does not travel. It tells [Node.Open] that the process was there, and may well
+	// have exited since: refusals then mean its end, not a firewall, and are not logged.
+	Known bool
 }
 
 func codeAddr(a *netip.AddrPort, c *wire.Coder) {

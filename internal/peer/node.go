@@ -240,6 +240,7 @@ func (n *Node) Open(h Handle, first ...wire.Message) (*Channel, error) {
 	ch := s.open(body)
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.known = h.Known
 	s.doubt(nil, 0)
 	return ch, nil
 }

@@ -164,9 +164,14 @@ func (s *session) newSearch(cause error, lead time.Duration) *search {
 	search := s.node.newSearch(slices.Concat(addrs[first:], addrs[:first]), h, lead)
 	search.name = s.peer.String()
 	search.review = func() error { return s.review(search) }
-	if h.Purpose == resumeSession {
+	switch j := search.judge; {
+	case h.Purpose == resumeSession:
 		search.cause = fmt.Errorf("control connection: %w", cause)
 		search.hindered = s.hinder
+	case s.known:
+		j.meet(j.start)
+		j.hungUp(unprompted, j.start)
+		search.warned = true
 	}
 	return search
 }

@@ -40,6 +40,7 @@ type session struct {
 	peer   Peer
 	worked netip.Addr // where the peer last was
 	links  []*link
+	known  bool // see [Handle.Known]
 	// While searching, lost is since when nothing has led to the peer, obstacle what the
 	// dials meet, and hindrance why this host cannot make any.
 	searching           bool

@@ -239,7 +239,6 @@ func (j *judge) every(holds func(record) bool) bool {
 
 // verdict returns what the evidence shows.
 func (j *judge) verdict(now instant) Verdict {
-	first := j.addrs[0]
 	switch {
 	case j.died():
 		return Died
@@ -250,13 +249,17 @@ func (j *judge) verdict(now instant) Verdict {
 		return Stale
 	case j.first && j.retriesSpent(now):
 		return Unreachable
-	case first.last == localFault && !first.free(), j.urgent && first.last == shortage && first.ended-first.runStart >= shortagePatience:
+	case j.every(j.hindered):
 		return Hindered
 	}
 	if now-j.heard < lifeSpan {
 		return Alive
 	}
 	return Unknown
+}
+
+func (j *judge) hindered(r record) bool {
+	return r.last == localFault && !r.free() || r.last == shortage && j.urgent && r.ended-r.runStart >= shortagePatience
 }
 
 func (j *judge) died() bool {
