@@ -19,44 +19,39 @@ type comparison struct {
 
 // lost reports whether Keel did worse than it promises.
 func (c comparison) lost() bool {
-	return c.keel.outcome > failed || c.keel.outcome == failed && c.builtIn.outcome == survived
+	return c.keel.outcome > failed || c.behind()
 }
 
 // fired reports whether a fault met either job. One that strikes only Keel's own connections cannot meet the built-in.
 func (c comparison) fired(i int) bool { return c.keel.fired[i] || c.builtIn.fired[i] }
 
-// executeOnTime repeats a run in which the job may have failed only because a fault lasted too long.
-func executeOnTime(s schedule, t transport) (res result, err error) {
-	for range attempts {
-		res, err = execute(s, t)
-		if err != nil || res.outcome != failed || !res.overran {
-			break
-		}
-	}
-	return res, err
-}
+// behind reports whether only the built-in came through.
+func (c comparison) behind() bool { return c.keel.outcome == failed && c.builtIn.outcome == survived }
 
-func compare(s schedule) (comparison, error) {
+func compare(t *testing.T, s schedule) (comparison, error) {
 	c := comparison{schedule: s}
 	var both sync.WaitGroup
-	var builtInErr, keelErr error
-	both.Go(func() { c.builtIn, builtInErr = executeOnTime(s, builtIn) })
-	c.keel, keelErr = executeOnTime(s, keel)
+	var builtInErr, err error
+	both.Go(func() { c.builtIn, builtInErr = execute(s, builtIn) })
+	c.keel, err = execute(s, keel)
 	both.Wait()
-	if err := errors.Join(builtInErr, keelErr); err != nil || c.keel.outcome != failed || c.builtIn.outcome != survived {
-		return c, err
+	err = errors.Join(err, builtInErr)
+	for attempt := 1; attempt < attempts && err == nil && c.behind() && c.keel.overran; attempt++ {
+		t.Logf("running Keel again, since the machine was too busy to heal a fault before Keel's deadline:\n%s", c.keel.log)
+		c.keel, err = execute(s, keel)
 	}
-	// The built-in comes through some schedules by luck, as when a reset falls between two rounds.
-	// So it must do so once more, while Keel gets no second chance.
-	var err error
-	c.builtIn, err = executeOnTime(s, builtIn)
+	if err == nil && c.behind() {
+		// It comes through some schedules by luck, as when a reset falls between two rounds.
+		t.Logf("running the built-in again, since Keel failed:\n%s", c.keel.log)
+		c.builtIn, err = execute(s, builtIn)
+	}
 	return c, err
 }
 
 // judge fails the test if Keel loses under the schedule. The arguments repeat the case.
 func judge(t *testing.T, s schedule, arguments string) comparison {
 	t.Helper()
-	c, err := compare(s)
+	c, err := compare(t, s)
 	t.Log(s)
 	repeat := "make test-parity PARITY='./tests/parity/faults -v " + arguments + "'"
 	if err != nil {

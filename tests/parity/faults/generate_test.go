@@ -50,6 +50,7 @@ func between(random *rand.Rand, least, most time.Duration) time.Duration {
 func draw(random *rand.Rand, first *kind, paired bool) schedule {
 	s := schedule{
 		wire:     pick(random, tcp, tcp, nic),
+		family:   pick(random, ipv4, ipv4, ipv4, ipv6),
 		oneSided: random.IntN(4) == 0,
 		heavy:    random.IntN(3) == 0,
 		ranks:    pick(random, 2, 2, 3),
@@ -98,7 +99,7 @@ func (s schedule) possible() bool {
 		return false
 	case len(s.faults) == 2 && s.faults[0].kind == s.faults[1].kind:
 		return false
-	case s.heavy && s.ranks == crowd:
+	case s.heavy && s.ranks == crowd, s.involves(linkDown) && s.involves(lostAddress):
 		return false
 	}
 	return !slices.ContainsFunc(s.faults, func(f fault) bool { return f.kind == proxy && f.at > 0 })
@@ -108,6 +109,10 @@ func (s schedule) possible() bool {
 func (s schedule) withinDeadlines() bool {
 	for _, f := range s.faults {
 		if f.kind.is(silences) && f.end() > longestSilence && !s.showsLife(f) {
+			return false
+		}
+		// Another fault could fill the gaps between outages.
+		if f.kind == flapping && f.end() > longestSilence && s.has(silences) {
 			return false
 		}
 		if s.setupTimeout() == shortSetupTimeout && !f.kind.is(stopsAll) && f.end() > shortSetupTimeout/5 {
@@ -132,7 +137,7 @@ func (s schedule) evenHanded() bool {
 	for _, f := range s.faults {
 		// These end any transport that they catch at the wrong moment of its set-up.
 		untimely := f.kind.is(starves) || f.kind.is(breaks) && s.wire == tcp
-		if untimely && f.at > 0 && (s.stage.connects() || s.stage == leaving) {
+		if untimely && (f.at > 0 || f.kind.is(flaps)) && (s.stage.connects() || s.stage == leaving) {
 			return false
 		}
 	}
@@ -166,7 +171,7 @@ func (s schedule) eventful() bool {
 	if len(s.faults) == 2 && first.kind.is(breaks) && last.kind.is(breaks) && first.at == last.at {
 		return false
 	}
-	if s.stage == idle && (first.kind == stall || last.kind == stall) {
+	if s.stage == idle && s.involves(stall) {
 		return false
 	}
 	// Nobody dials after set-up, unless a connection has broken.

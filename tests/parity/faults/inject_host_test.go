@@ -14,30 +14,6 @@ func stallRank(r *run, f fault) healer { return r.job.ranks[f.rank].hold() }
 
 func pauseRank(r *run, f fault) healer { return r.job.processes[r.hostOf(f.rank)].stop() }
 
-// throttleRank stops a rank for 150 ms in every 200, as a CPU quota does.
-func throttleRank(r *run, f fault) healer {
-	var throttling sync.WaitGroup
-	var stopped bool
-	healed := make(chan struct{})
-	throttling.Go(func() {
-		for {
-			resume := pauseRank(r, f)
-			time.Sleep(150 * time.Millisecond)
-			stopped = resume() || stopped
-			select {
-			case <-healed:
-				return
-			case <-time.After(50 * time.Millisecond):
-			}
-		}
-	})
-	return func() bool {
-		close(healed)
-		throttling.Wait()
-		return stopped
-	}
-}
-
 // suspendAll stops the whole job, as a scheduler does, at a moment when the other ranks wait for one.
 func suspendAll(r *run, f fault) healer {
 	healers := []healer{stallRank(r, f)}

@@ -3,49 +3,59 @@
 package faults
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
-	"time"
+	"sync"
+	"sync/atomic"
 )
 
 // scope returns the nftables matches, any of which puts a packet within reach of a fault at a host.
-type scope func(host int) []string
+type scope func(f family, host int) []string
 
-func addressesOf(host int) string {
-	return fmt.Sprintf("{ %s, %s }", hostAddress(host, 0), hostAddress(host, 1))
+func towardsHost(f family, host int) []string {
+	return []string{fmt.Sprintf("%s daddr { %s, %s }", f, f.hostAddress(host, 0), f.hostAddress(host, 1))}
 }
 
-func towardsHost(host int) []string { return []string{"ip daddr " + addressesOf(host)} }
-func aroundHost(host int) []string  { return append(towardsHost(host), "ip saddr "+addressesOf(host)) }
+func aroundHost(f family, host int) []string {
+	return append(towardsHost(f, host), fmt.Sprintf("%s saddr { %s, %s }", f, f.hostAddress(host, 0), f.hostAddress(host, 1)))
+}
 
-func onFirstRail(host int) []string {
-	return []string{"ip daddr " + hostAddress(host, 0), "ip saddr " + hostAddress(host, 0)}
+func onFirstRail(f family, host int) []string {
+	return []string{fmt.Sprint(f, " daddr ", f.hostAddress(host, 0)), fmt.Sprint(f, " saddr ", f.hostAddress(host, 0))}
 }
 
 var packetCounts = regexp.MustCompile(`counter packets (\d+)`)
 
-// installRules applies an action to the TCP packets that cross the middlebox and meet one of the matches.
-func installRules(r *run, matches []string, action string) healer {
-	table := fmt.Sprintf("table ip fault%d", r.tables.Add(1))
+// installRules applies an action to the TCP packets that pass a hook in a namespace and meet one of the matches.
+func installRules(r *run, ns namespace, hook string, matches []string, action string) healer {
+	table := fmt.Sprintf("table inet fault%d", r.tables.Add(1))
 	var rules strings.Builder
 	for _, match := range matches {
 		fmt.Fprintf(&rules, "meta l4proto tcp %s %s\n", match, action)
 	}
 	// The priority puts the rules before the proxy's change of address.
-	_, err := r.net.middlebox().command(fmt.Sprintf("%s { chain faults { type filter hook prerouting priority -300\n%s}\n}", table, &rules), "nft", "--file", "-")
+	_, err := ns.command(fmt.Sprintf("%s { chain faults { type filter hook %s priority -300\n%s}\n}", table, hook, &rules), "nft", "--file", "-")
 	r.check(err)
 	return func() bool {
-		listing, listErr := r.net.middlebox().command("", "nft", "list "+table)
-		_, deleteErr := r.net.middlebox().command("", "nft", "delete "+table)
+		listing, listErr := ns.command("", "nft", "list "+table)
+		_, deleteErr := ns.command("", "nft", "delete "+table)
 		return r.check(errors.Join(listErr, deleteErr)) && sum(packetCounts, listing) > 0
 	}
 }
 
 func filter(within scope, action string) injector {
-	return func(r *run, f fault) healer { return installRules(r, within(r.hostOf(f.rank)), action) }
+	return func(r *run, f fault) healer {
+		return installRules(r, r.net.middlebox(), "prerouting", within(r.family, r.hostOf(f.rank)), action)
+	}
+}
+
+// blockOutput is a firewall on the host itself, of which the kernel knows at once.
+func blockOutput(r *run, f fault) healer {
+	return installRules(r, r.net.hosts[r.hostOf(f.rank)], "output", []string{""}, drop)
 }
 
 // selector tells which of a host's connections a fault strikes.
@@ -80,15 +90,15 @@ func reset(struck selector) injector {
 
 // forget makes the middlebox turn on connections that exist now. Neither end knows until it sends.
 func forget(struck selector, action string) injector {
-	const flow = "ip saddr %s tcp sport %d ip daddr %s tcp dport %d"
+	const flow = "%[1]s saddr %[2]s tcp sport %[3]d %[1]s daddr %[4]s tcp dport %[5]d"
 	return func(r *run, f fault) healer {
 		var matches []string
 		for _, s := range connectionsOf(r, f, struck) {
 			matches = append(matches,
-				fmt.Sprintf(flow, s.local.Addr(), s.local.Port(), s.remote.Addr(), s.remote.Port()),
-				fmt.Sprintf(flow, s.remote.Addr(), s.remote.Port(), s.local.Addr(), s.local.Port()))
+				fmt.Sprintf(flow, r.family, s.local.Addr(), s.local.Port(), s.remote.Addr(), s.remote.Port()),
+				fmt.Sprintf(flow, r.family, s.remote.Addr(), s.remote.Port(), s.local.Addr(), s.local.Port()))
 		}
-		return installRules(r, matches, action)
+		return installRules(r, r.net.middlebox(), "prerouting", matches, action)
 	}
 }
 
@@ -103,6 +113,14 @@ func pullCables(r *run, f fault) healer {
 	}
 	pulled := set("down")
 	return func() bool { return set("up") && pulled }
+}
+
+// detach does something to each of a host's interfaces that costs it its routes, as a network manager's restart does.
+func detach(format string) injector {
+	return func(r *run, f fault) healer {
+		detached := r.check(r.net.eachRail(f.rank, "ip", format))
+		return func() bool { return r.check(r.net.attach(f.rank)) && detached }
+	}
 }
 
 var delayCounts = regexp.MustCompile(`overlimits (\d+)`)
@@ -125,22 +143,27 @@ func slowDown(r *run, f fault) healer {
 func knock(r *run, f fault) healer {
 	listeners, err := r.net.hosts[r.hostOf(f.rank)].sockets("listening")
 	r.check(err)
-	var hangUps []func() error
-	deadline := time.Now().Add(300 * time.Millisecond)
+	visit, leave := context.WithCancel(r.ctx)
+	var visitors sync.WaitGroup
+	var admitted atomic.Bool
 	for _, l := range listeners {
-		if l.local.Addr() == middleboxAddress || !l.local.Addr().IsPrivate() {
+		if !r.family.rail(0).Contains(l.local.Addr()) && !r.family.rail(1).Contains(l.local.Addr()) {
 			continue // the proxy's, or one that only its own host can reach
 		}
-		// Another fault may be in the way.
-		if conn, err := r.net.dial(l.local, max(time.Until(deadline), time.Millisecond)); err == nil {
+		visitors.Go(func() {
+			conn, err := r.net.dial(visit, l.local)
+			if err != nil {
+				return // another fault is in the way
+			}
+			defer conn.Close()
+			admitted.Store(true)
 			_, _ = conn.Write([]byte("GET /metrics HTTP/1.1\r\nHost: rank\r\n\r\n"))
-			hangUps = append(hangUps, conn.Close)
-		}
+			<-visit.Done()
+		})
 	}
 	return func() bool {
-		for _, hangUp := range hangUps {
-			_ = hangUp()
-		}
-		return len(hangUps) > 0
+		leave()
+		visitors.Wait()
+		return admitted.Load()
 	}
 }

@@ -17,23 +17,28 @@ const (
 )
 
 // known holds schedules that the built-in survives and that are hard on a transport which watches
-// its peers. Unless they say otherwise, they have two ranks, one rail and one link.
+// its peers. Unless they say otherwise, they have two ranks, one rail of IPv4 and one link.
 var known = map[string]schedule{
 	"ResetWhileSYNsAreLost":    {wire: nic, stage: traffic, faults: []fault{{lostSYNs, 0, 0, 1500 * ms}, {resetAll, 0, 0, second}}},
 	"OutageOutlastedByBackOff": {wire: tcp, stage: traffic, faults: []fault{{outage, 0, 0, 7200 * ms}}},
+	// Small packets pass, so the route seems sound while the stream backs off.
+	"MTUBlackHoleOutlastedByBackOff": {wire: tcp, stage: traffic, faults: []fault{{mtuBlackHole, 0, 0, longestSilence}}},
 	// This is when keepalives that are to find a silent peer by its timeout would be sent.
 	"OutageLateInIdleness":                {wire: tcp, stage: idle, faults: []fault{{outage, 0, 6500 * ms, 6 * second}}},
 	"PausedPeerBehindAForgetfulMiddlebox": {wire: tcp, stage: traffic, faults: []fault{{pause, 1, 0, outlasting}, {forgetQuiet, 1, 0, second}}},
 	"CrowdDialsAPausedRank":               {wire: tcp, ranks: crowd, limits: []limit{shortBacklog}, stage: setUp, faults: []fault{{pause, 0, 0, outlasting}}},
-	"FirewallRefusesTheFirstDials":        {wire: tcp, stage: setUp, faults: []fault{{refusedSYNs, 0, 0, 2 * second}}},
-	"StrangerWhileNoDescriptorIsFree":     {wire: tcp, oneSided: true, stage: traffic, faults: []fault{{noDescriptors, 0, 0, 2 * second}, {stranger, 0, 0, 2 * second}}},
-	"ThrottledRankOnTwoRails":             {wire: tcp, heavy: true, ranks: 3, rails: 2, stage: traffic, faults: []fault{{throttle, 0, 0, 8 * second}}},
-	"AllSuspendedWhileConnecting":         {wire: tcp, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
-	"AllSuspendedInACollectiveCall":       {wire: nic, oneSided: true, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
+	// Whatever a transport sends of its own accord draws a reset, so it must send nothing on its streams.
+	"FirewallResetsAllWhileIdle":      {wire: tcp, stage: idle, faults: []fault{{resetFirewall, 0, 0, 7 * second}}},
+	"FirewallRefusesTheFirstDials":    {wire: tcp, stage: setUp, faults: []fault{{refusedSYNs, 0, 0, 2 * second}}},
+	"StrangerWhileNoDescriptorIsFree": {wire: tcp, oneSided: true, stage: traffic, faults: []fault{{noDescriptors, 0, 0, 2 * second}, {stranger, 0, 0, 2 * second}}},
+	"ThrottledRankOnTwoRails":         {wire: tcp, heavy: true, ranks: 3, rails: 2, stage: traffic, faults: []fault{{throttle, 0, 0, 8 * second}}},
+	"AllSuspendedWhileConnecting":     {wire: tcp, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
+	"AllSuspendedInACollectiveCall":   {wire: nic, oneSided: true, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
 }
 
 func (s schedule) withDefaults() schedule {
 	s.ranks, s.rails, s.links = cmp.Or(s.ranks, 2), cmp.Or(s.rails, 1), cmp.Or(s.links, 1)
+	s.family = cmp.Or(s.family, ipv4)
 	return s
 }
 

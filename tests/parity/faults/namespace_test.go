@@ -113,14 +113,14 @@ var byteCounts = regexp.MustCompile(`bytes_(?:acked|received):(\d+)`)
 
 // sockets lists those in a state, as ss names it.
 func (ns namespace) sockets(state string) ([]socket, error) {
-	listing, err := ns.command("", "ss", "--tcp", "--ipv4", "--numeric", "--info", "--oneline", "--no-header", "state", state)
+	listing, err := ns.command("", "ss", "--tcp", "--numeric", "--info", "--oneline", "--no-header", "state", state)
 	var found []socket
 	for line := range strings.Lines(listing) {
-		// A socket that is bound to an interface shows as 10.77.0.2%eth0:40000, and a listener's remote end as 0.0.0.0:*.
+		// A socket that is bound to an interface shows as 10.77.0.2%eth0:40000.
 		fields := strings.Fields(boundInterface.ReplaceAllString(line, ":"))
-		local, localErr := netip.ParseAddrPort(fields[2])
-		remote, remoteErr := netip.ParseAddrPort(strings.Replace(fields[3], "*", "0", 1))
-		err = errors.Join(err, localErr, remoteErr)
+		// Where an end is a wildcard, which does not parse, the zero value stands for it.
+		local, _ := netip.ParseAddrPort(fields[2])
+		remote, _ := netip.ParseAddrPort(fields[3])
 		found = append(found, socket{local, remote, sum(byteCounts, line)})
 	}
 	return found, err

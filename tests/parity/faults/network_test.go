@@ -3,6 +3,7 @@
 package faults
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -13,18 +14,13 @@ import (
 // heavyRate is each link's rate under heavy traffic: enough to keep sockets moving, at little cost in CPU.
 const heavyRate = "24mbit"
 
-// middleboxAddress is where proxied connections and strangers come from.
-var middleboxAddress = netip.MustParseAddr("10.76.0.1")
-
 // network is some hosts, each with a link to one router for each rail. Nothing leads out of it.
 type network struct {
 	router namespace
 	hosts  []namespace
+	family family
 	rails  int
 }
-
-func hostAddress(host, rail int) string    { return fmt.Sprintf("10.%d.%d.2", 77+rail, host) }
-func gatewayAddress(host, rail int) string { return fmt.Sprintf("10.%d.%d.1", 77+rail, host) }
 
 // routerPort names the router's end of a link. The host's end is eth0 or eth1.
 func routerPort(host, rail int) string { return fmt.Sprintf("host%d-%d", host, rail) }
@@ -39,7 +35,7 @@ func (n *network) middlebox() namespace {
 
 // build lays out the network of a schedule. The caller closes it, even after an error.
 func (n *network) build(s schedule) (err error) {
-	n.rails = s.rails
+	n.family, n.rails = s.family, s.rails
 	if n.router, err = newNamespace(); err != nil {
 		return err
 	}
@@ -51,21 +47,31 @@ func (n *network) build(s schedule) (err error) {
 		n.hosts = append(n.hosts, host)
 	}
 	for _, ns := range n.all() {
-		// The buffers are small so that little data fills them.
-		err = errors.Join(err, ns.sysctl("ipv6/conf/default/disable_ipv6=1", "ipv4/conf/all/rp_filter=0", "ipv4/conf/default/rp_filter=0",
-			"ipv4/tcp_rmem=4096 131072 262144", "ipv4/tcp_wmem=4096 131072 262144"))
+		err = errors.Join(err, ns.sysctl(n.kernelSettings()...))
 	}
-	err = errors.Join(err, n.router.sysctl("ipv4/ip_forward=1"), n.cable())
+	err = errors.Join(err, n.router.sysctl("ipv4/ip_forward=1", "ipv6/conf/all/forwarding=1"), n.cable())
 	for host := range n.hosts {
-		err = errors.Join(err, n.configure(host, s.heavy))
+		err = errors.Join(err, n.attach(host))
+		if s.heavy {
+			err = errors.Join(err, n.eachRail(host, "tc", "qdisc add dev %s root tbf burst 128k latency 100ms rate "+heavyRate))
+		}
 	}
 	if err != nil {
 		return err
 	}
-	if err := n.middlebox().batch("ip", fmt.Sprintf("addr add %s/32 dev lo", middleboxAddress)); err != nil {
+	if err := n.middlebox().batch("ip", fmt.Sprintf("addr add %s dev lo", n.family.middleboxAddress())); err != nil {
 		return err
 	}
 	return n.awaitCarrier()
+}
+
+func (n *network) kernelSettings() []string {
+	// The buffers are small so that little data fills them.
+	settings := []string{"ipv4/tcp_rmem=4096 131072 262144", "ipv4/tcp_wmem=4096 131072 262144"}
+	if n.family == ipv6 {
+		return append(settings, "ipv6/conf/all/accept_dad=0", "ipv6/conf/default/accept_dad=0", "ipv6/conf/default/keep_addr_on_down=1")
+	}
+	return append(settings, "ipv6/conf/default/disable_ipv6=1", "ipv4/conf/all/rp_filter=0", "ipv4/conf/default/rp_filter=0")
 }
 
 func (n *network) all() []namespace { return append([]namespace{n.router}, n.hosts...) }
@@ -77,27 +83,34 @@ func (n *network) cable() error {
 			port := routerPort(host, rail)
 			lines = append(lines,
 				fmt.Sprintf("link add %s up type veth peer name eth%d netns %s", port, rail, ns.path()),
-				fmt.Sprintf("addr add %s/24 dev %s", gatewayAddress(host, rail), port))
+				fmt.Sprintf("addr add %s dev %s", n.family.address(host, rail, gatewayEnd), port))
 		}
 	}
 	return n.router.batch("ip", lines...)
 }
 
-func (n *network) configure(host int, limited bool) error {
+// attach brings up a host's links, with their addresses and routes. It also mends them.
+func (n *network) attach(host int) error {
 	lines := []string{"link set lo up"}
-	var queues []string
+	route := func(to fmt.Stringer, rail int) string {
+		return fmt.Sprintf("route replace %s via %s", to, n.family.address(host, rail, gatewayEnd).Addr())
+	}
 	for rail := range n.rails {
 		lines = append(lines,
 			fmt.Sprintf("link set eth%d up", rail),
-			fmt.Sprintf("addr add %s/24 dev eth%d", hostAddress(host, rail), rail),
-			fmt.Sprintf("route add 10.%d.0.0/16 via %s", 77+rail, gatewayAddress(host, rail)))
-		queues = append(queues, fmt.Sprintf("qdisc add dev eth%d root tbf rate %s burst 128k latency 100ms", rail, heavyRate))
+			fmt.Sprintf("addr replace %s dev eth%d", n.family.address(host, rail, hostEnd), rail),
+			route(n.family.rail(rail), rail))
 	}
-	lines = append(lines, fmt.Sprintf("route add %s via %s", middleboxAddress, gatewayAddress(host, 0)))
-	if err := n.hosts[host].batch("ip", lines...); err != nil || !limited {
-		return err
+	return n.hosts[host].batch("ip", append(lines, route(n.family.middleboxAddress(), 0))...)
+}
+
+// eachRail gives ip or tc a line for each of a host's interfaces, whose name takes the place of the verb in format.
+func (n *network) eachRail(host int, program, format string) error {
+	var lines []string
+	for rail := range n.rails {
+		lines = append(lines, fmt.Sprintf(format, fmt.Sprint("eth", rail)))
 	}
-	return n.hosts[host].batch("tc", queues...)
+	return n.hosts[host].batch(program, lines...)
 }
 
 func (n *network) awaitCarrier() error {
@@ -121,11 +134,10 @@ func (n *network) awaitCarrier() error {
 }
 
 // dial connects from the middlebox. Its address exists nowhere else, so the dial cannot start from another network.
-func (n *network) dial(to netip.AddrPort, patience time.Duration) (conn *net.TCPConn, err error) {
-	dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: middleboxAddress.AsSlice()}, Timeout: patience, KeepAlive: -1}
+func (n *network) dial(ctx context.Context, to netip.AddrPort) (conn *net.TCPConn, err error) {
+	dialer := net.Dialer{KeepAlive: -1}
 	err = n.middlebox().do(func() error {
-		c, err := dialer.Dial("tcp4", to.String())
-		conn, _ = c.(*net.TCPConn)
+		conn, err = dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(n.family.middleboxAddress(), 0), to)
 		return err
 	})
 	return conn, err

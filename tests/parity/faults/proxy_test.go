@@ -5,6 +5,7 @@ package faults
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -22,21 +23,22 @@ const proxyPatience = 5 * time.Second
 // intercept sends every new connection through a proxy, as a service mesh does. The proxy completes
 // handshakes, answers keepalives and acknowledges bytes, whether or not the peer is there.
 func intercept(r *run, _ fault) healer {
+	address := r.family.middleboxAddress()
 	var config net.ListenConfig
 	config.KeepAlive = -1
 	config.SetMultipathTCP(false)
 	var listener net.Listener
 	if !r.check(r.net.middlebox().do(func() (err error) {
-		listener, err = config.Listen(r.ctx, "tcp4", netip.AddrPortFrom(middleboxAddress, 0).String())
+		listener, err = config.Listen(r.ctx, "tcp", netip.AddrPortFrom(address, 0).String())
 		return err
 	})) {
 		return fired(false)
 	}
-	divert := fmt.Sprintf("ip saddr != %s meta l4proto tcp dnat to %s", middleboxAddress, listener.Addr())
-	_, err := r.net.middlebox().command(fmt.Sprintf(`table ip proxy {
+	divert := fmt.Sprintf("%s saddr != %s meta l4proto tcp dnat to %s", r.family, address, listener.Addr())
+	_, err := r.net.middlebox().command(fmt.Sprintf(`table %[2]s proxy {
 		chain routed { type nat hook prerouting priority -100; %[1]s; }
 		chain local { type nat hook output priority -100; %[1]s; }
-	}`, divert), "nft", "--file", "-")
+	}`, divert, r.family), "nft", "--file", "-")
 	r.check(err)
 
 	var relays sync.WaitGroup
@@ -60,11 +62,13 @@ func intercept(r *run, _ fault) healer {
 
 func relay(r *run, client *net.TCPConn) {
 	defer client.Close()
-	destination, err := originalDestination(client)
+	destination, err := originalDestination(client, r.family)
 	if err != nil {
 		return
 	}
-	server, err := r.net.dial(destination, proxyPatience)
+	dialling, cancel := context.WithTimeout(r.ctx, proxyPatience)
+	defer cancel()
+	server, err := r.net.dial(dialling, destination)
 	if err != nil {
 		return
 	}
@@ -87,16 +91,23 @@ func forward(to, from *net.TCPConn) {
 	_ = to.CloseWrite()
 }
 
-func originalDestination(c *net.TCPConn) (netip.AddrPort, error) {
+// originalDestination asks the kernel where a diverted connection was going.
+func originalDestination(c *net.TCPConn, f family) (netip.AddrPort, error) {
 	raw, err := c.SyscallConn()
 	if err != nil {
 		return netip.AddrPort{}, err
 	}
-	// The option yields a sockaddr_in, and this getter is one whose result has room for it.
-	var result *unix.IPv6Mreq
-	if closed := raw.Control(func(fd uintptr) { result, err = unix.GetsockoptIPv6Mreq(int(fd), unix.SOL_IP, unix.SO_ORIGINAL_DST) }); closed != nil {
-		return netip.AddrPort{}, closed
+	level := map[family]int{ipv4: unix.SOL_IP, ipv6: unix.SOL_IPV6}[f]
+	// The option yields a sockaddr, and this getter's result has room for either kind.
+	var result *unix.ICMPv6Filter
+	closed := raw.Control(func(fd uintptr) { result, err = unix.GetsockoptICMPv6Filter(int(fd), level, unix.SO_ORIGINAL_DST) })
+	if err := errors.Join(closed, err); err != nil {
+		return netip.AddrPort{}, err
 	}
-	sockaddr := result.Multiaddr
-	return netip.AddrPortFrom(netip.AddrFrom4([4]byte(sockaddr[4:8])), binary.BigEndian.Uint16(sockaddr[2:])), err
+	sockaddr, err := binary.Append(nil, binary.NativeEndian, result.Data)
+	address := netip.AddrFrom4([4]byte(sockaddr[4:]))
+	if f == ipv6 {
+		address = netip.AddrFrom16([16]byte(sockaddr[8:]))
+	}
+	return netip.AddrPortFrom(address, binary.BigEndian.Uint16(sockaddr[2:])), err
 }

@@ -18,8 +18,6 @@ const (
 	pace = 200 * time.Millisecond
 	// settling lets the last acknowledgements pass before a job counts as idle.
 	settling = 500 * time.Millisecond
-	// tolerance is how late the test may heal a fault before the fault no longer is the schedule's.
-	tolerance = 2 * time.Second
 
 	// These tell a hang from a slow machine, and count from the end of the faults. Too little
 	// patience with the built-in costs one comparison, but with Keel it would fail the suite.
@@ -121,13 +119,13 @@ func (r *run) check(err error) bool {
 	return err == nil
 }
 
-// sleep reports whether the job is still running.
-func (r *run) sleep(d time.Duration) bool {
+// sleep ends early with ctx, and reports whether that is still going.
+func sleep(ctx context.Context, d time.Duration) bool {
 	select {
-	case <-r.ctx.Done():
+	case <-ctx.Done():
 	case <-time.After(d):
 	}
-	return r.ctx.Err() == nil
+	return ctx.Err() == nil
 }
 
 func (r *run) start(p program) error {
@@ -157,7 +155,7 @@ func (r *run) live() {
 	// A proxy takes only connections that are made after it has started.
 	for i, f := range r.faults {
 		if f.kind.is(relays) {
-			r.healAtTheEnd(i, f.kind.inject(r, f))
+			r.healAtTheEnd(i, r.begin(f))
 		}
 	}
 	r.listen()
@@ -169,7 +167,7 @@ func (r *run) live() {
 	case growth:
 		r.listen()
 	case idle:
-		r.sleep(settling)
+		sleep(r.ctx, settling)
 	}
 
 	over := r.unleash()
@@ -186,7 +184,7 @@ func (r *run) live() {
 	if r.stage != leaving {
 		// What a fault has set off may end the job after the fault is gone.
 		r.order("round")
-		r.sleep(time.Second)
+		sleep(r.ctx, time.Second)
 	}
 	r.order("round", "close")
 	if r.ctx.Err() == nil {
@@ -202,26 +200,32 @@ func (r *run) work(over context.Context) {
 	for over.Err() == nil {
 		r.order("round")
 		if !r.heavy {
-			r.sleep(pace)
+			sleep(r.ctx, pace)
 		}
 	}
 }
 
-// unleash begins the faults at 0, and starts the clock for the rest. Its result ends once all are over.
+// unleash begins the faults at 0, and then starts the clock. Its result ends once all faults are over.
 func (r *run) unleash() context.Context {
-	r.log.printf("%s begins", r.stage)
 	r.watchdog.Reset(keelPatience)
-	var active sync.WaitGroup
-	start := time.Now()
+	onset := time.Now()
+	healers := make([]healer, len(r.faults))
 	for i, f := range r.faults {
-		if f.kind.is(relays) {
-			continue
+		if f.at == 0 && !f.kind.is(relays) && r.ctx.Err() == nil {
+			healers[i] = r.begin(f)
 		}
-		begun := make(chan struct{})
-		active.Go(func() { r.strike(i, start, begun) })
-		if f.at == 0 {
-			<-begun
-		}
+	}
+	r.log.printf("%s begins", r.stage)
+	var active sync.WaitGroup
+	for i, f := range r.faults {
+		active.Go(func() {
+			if f.at > 0 && sleep(r.ctx, f.at) {
+				healers[i] = r.begin(f)
+			}
+			if healers[i] != nil {
+				r.endure(i, healers[i], onset)
+			}
+		})
 	}
 	over, finish := context.WithCancel(r.ctx)
 	r.injecting.Go(func() {
@@ -232,24 +236,22 @@ func (r *run) unleash() context.Context {
 	return over
 }
 
-// strike runs the course of one fault, and closes begun once that is in place.
-func (r *run) strike(i int, start time.Time, begun chan<- struct{}) {
+func (r *run) begin(f fault) healer {
+	defer r.log.printf("began: %s", f.kind.name)
+	return f.kind.inject(r, f)
+}
+
+// endure lets a fault that has begun run its course.
+func (r *run) endure(i int, heal healer, onset time.Time) {
 	f := r.faults[i]
-	if !r.sleep(time.Until(start.Add(f.at))) {
-		close(begun)
-		return
-	}
-	heal := f.kind.inject(r, f)
-	r.log.printf("began: %s", f.kind.name)
-	close(begun)
-	r.sleep(f.lasts)
+	sleep(r.ctx, f.lasts)
 	if f.kind.is(permanent) {
 		r.healAtTheEnd(i, heal)
 		return
 	}
 	r.fired[i] = heal()
 	r.log.printf("over: %s", f.kind.name)
-	if time.Since(start) > f.end()+tolerance {
+	if time.Since(onset) > r.latestHealing(f) {
 		r.overran.Store(true)
 	}
 }

@@ -65,6 +65,7 @@ func (f fault) String() string {
 // schedule is one case, which is run on the built-in and on Keel.
 type schedule struct {
 	wire     wire
+	family   family
 	oneSided bool
 	// realNCCL puts NCCL's own collectives on top, in the place of keel-host's messages.
 	realNCCL bool
@@ -83,6 +84,10 @@ type schedule struct {
 // has reports whether a fault has one of the traits.
 func (s schedule) has(t trait) bool {
 	return slices.ContainsFunc(s.faults, func(f fault) bool { return f.kind.is(t) })
+}
+
+func (s schedule) involves(k *kind) bool {
+	return slices.ContainsFunc(s.faults, func(f fault) bool { return f.kind == k })
 }
 
 func (s schedule) under(limits ...limit) bool {
@@ -105,9 +110,21 @@ func (s schedule) setupTimeout() time.Duration {
 	return setupTimeout
 }
 
+// latestHealing is how far into the stage a busy machine may heal a fault, before Keel has the right to give up.
+func (s schedule) latestHealing(f fault) time.Duration {
+	const tolerance = 2 * time.Second
+	if s.setupTimeout() == shortSetupTimeout {
+		return f.end() + tolerance
+	}
+	return max(f.end(), longestSilence) + tolerance
+}
+
 func (s schedule) String() string {
 	var text strings.Builder
 	fmt.Fprintf(&text, "%d ranks on %s, rails=%d links=%d", s.ranks, s.wire, s.rails, s.links)
+	if s.family == ipv6 {
+		text.WriteString(", IPv6")
+	}
 	if s.realNCCL {
 		text.WriteString(", real NCCL")
 	}
