@@ -49,7 +49,7 @@ func section(name string, rows ...row) []row {
 }
 
 func allRows() []row {
-	return slices.Concat(messageRows(), putRows(), tcpRows(), setupRows(), recoveryRows(), guestRows(), emulatedRows())
+	return slices.Concat(messageRows(), putRows(), tcpRows(), ncclRows(), setupRows(), recoveryRows(), guestRows(), emulatedRows())
 }
 
 func messageRows() []row {
@@ -116,6 +116,32 @@ func tcpRows() []row {
 		versus(name+"its default", capped, flow, "mb_per_s", "MB/s", ratioAtLeast(3)).atMostRounds(3),
 		versus(name+"its best tuning", capped, flow, "mb_per_s", "MB/s", ratioAtLeast(0.95)).against(tunings...).atMostRounds(3),
 	)...)
+}
+
+// ncclRows time whole collectives. One run of an operation covers all its sizes.
+func ncclRows() (rows []row) {
+	sizes := []struct {
+		name  string
+		bytes int
+	}{{"1 KiB", 1 << 10}, {"64 KiB", 64 << 10}, {"4 MiB", 4 << 20}}
+	for _, wire := range []struct {
+		name string
+		rig  rig
+	}{{"TCP", loopback}, {"verbs", simulated}} {
+		for _, op := range []string{"allreduce", "alltoall"} {
+			scenario := "perf op=" + op + " sizes="
+			for _, size := range sizes {
+				scenario += fmt.Sprint(size.bytes, ",")
+			}
+			for _, size := range sizes {
+				r := versus(fmt.Sprintf("%s, %s, %s", op, wire.name, size.name), wire.rig, scenario, fmt.Sprint("us_at_", size.bytes), "µs", none)
+				r.keel.program = ncclOnKeel
+				r.base[0].program = ncclOnBuiltIn
+				rows = append(rows, r.atMostRounds(11))
+			}
+		}
+	}
+	return section("Real NCCL, 2 ranks on the stand-in for CUDA", rows...)
 }
 
 // The curves that are projected to a large job.

@@ -1,13 +1,16 @@
 package main
 
 import (
+	"context"
 	"fmt"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"keel/tests/host"
+	"keel/tests/nogpu"
 )
 
 // rig is the wire under a run.
@@ -30,6 +33,9 @@ const (
 	keelPlugin program = iota
 	builtIn
 	perftest
+	// These two are real NCCL on the stand-in for CUDA, and their scenarios are nccl-job's.
+	ncclOnKeel
+	ncclOnBuiltIn
 )
 
 // run is one command. Rows that name the same run share its samples.
@@ -45,8 +51,11 @@ type figures = map[string]float64
 const runLimit = 3 * time.Minute
 
 func (r run) execute(build host.Build) (figures, error) {
-	if r.program == perftest {
+	switch r.program {
+	case perftest:
 		return runPerftest(r.scenario)
+	case ncclOnKeel, ncclOnBuiltIn:
+		return r.underNCCL(build)
 	}
 	transport, lib := host.OverVerbs, "IB"
 	if r.rig == loopback || r.rig == capped {
@@ -68,6 +77,21 @@ func (r run) execute(build host.Build) (figures, error) {
 		argv = append([]string{"tests/bench/cap-flows.sh", flowCap}, argv...)
 	}
 	result, err := host.Run(runLimit, env, argv...)
+	return result.Figures, err
+}
+
+func (r run) underNCCL(build host.Build) (figures, error) {
+	standIn, err := nogpu.Open(build, os.Getenv("NCCL_LIB"))
+	if err != nil {
+		return nil, err
+	}
+	job := nogpu.Job{Scenario: r.scenario, Ranks: 2, Wire: nogpu.TCP, BuiltIn: r.program == ncclOnBuiltIn}
+	if r.rig == simulated {
+		job.Wire = nogpu.Peermem
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), runLimit)
+	defer cancel()
+	result, err := standIn.Run(ctx, job)
 	return result.Figures, err
 }
 

@@ -1,8 +1,9 @@
-"""What both GPU scripts share: the settings of a run, and the proof that Keel carried it."""
+"""What the GPU scripts share: the settings of a run, and the proof that Keel carried it."""
 
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 import tempfile
@@ -44,7 +45,9 @@ def settings(plugin: Path | None, logs: Path) -> dict[str, str]:
     common = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET", "NCCL_DEBUG_FILE": f"{logs}/%h.%p.log"}
     if plugin is None:
         return common | {"NCCL_NET_PLUGIN": "none", "NCCL_GIN_PLUGIN": "none", "NCCL_RMA_PLUGIN": "none"}
-    return common | {"NCCL_NET_PLUGIN": str(plugin), "NCCL_NET": NAME}
+    # By name, since NCCL 2.27 takes no path.
+    libraries = os.pathsep.join(filter(None, [str(plugin.parent), os.environ.get("LD_LIBRARY_PATH")]))
+    return common | {"NCCL_NET_PLUGIN": plugin.name, "LD_LIBRARY_PATH": libraries, "NCCL_NET": NAME}
 
 
 def check_logs(logs: Path, *, keel: bool, gin: bool = False) -> None:

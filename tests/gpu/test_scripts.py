@@ -144,6 +144,16 @@ class Scripts(InDirectory):
         self.write("torch/__init__.py", "class cuda:\n    is_available = staticmethod(lambda: False)")
         self.refuses("no GPU", "torch_collectives.py")
 
+    def test_the_report_has_every_check_although_some_fail(self) -> None:
+        self.write("torch/__init__.py", "raise ImportError('absent')")
+        self.refuses("see logs/report.md", "run_all.py")
+        report = (self.dir / "logs/report.md").read_text()
+        self.assertIn("| PyTorch through Keel, LL128 only | FAILED |", report)
+        self.assertIn("PyTorch is needed", report)
+        self.assertIn("| nccl-tests, Keel beside the built-in | passed |", report)
+        self.refuses("see logs/report.md", "run_all.py", NCCL_TESTS="")
+        self.assertIn("| nccl-tests | not run", (self.dir / "logs/report.md").read_text())
+
     def test_a_failed_rank_ends_the_other(self) -> None:
         ranks = [subprocess.Popen(["sleep", "30"]), subprocess.Popen(["false"])]
         with self.assertRaisesRegex(Failure, "a rank failed"):

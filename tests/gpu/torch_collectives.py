@@ -40,30 +40,37 @@ def run_rank(rank: int, logs: Path) -> None:
     dist.init_process_group("nccl", init_method=f"file://{logs}/store", rank=rank, world_size=RANKS)
     peer = 1 - rank
 
+    # Tensors are made and checked on the CPU, so that NCCL's are the only kernels. The stand-in for CUDA runs no others.
     def data(owner: int, count: int) -> torch.Tensor:
-        return (torch.arange(count, dtype=torch.int32, device="cuda") + count) * (owner + 1)
+        return (torch.arange(count, dtype=torch.int32) + count) * (owner + 1)
+
+    def zeros(count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.int32).cuda()
 
     def check(name: str, got: torch.Tensor, want: torch.Tensor) -> None:
-        if wrong := int((got != want).sum()):
+        if wrong := int((got.cpu() != want).sum()):
             raise Failure(f"rank {rank}: {name}: {wrong} of {want.numel()} elements are wrong")
         if rank == 0:
             print(f"{name:>15} {want.numel() * want.element_size():>10} B  ok", flush=True)
 
     for count in COUNTS:
-        inputs = [data(owner, RANKS * count) for owner in range(RANKS)]
-        mine, total, share = inputs[rank], inputs[0] + inputs[1], slice(rank * count, (rank + 1) * count)
+        whole = RANKS * count
+        inputs = [data(owner, whole) for owner in range(RANKS)]
+        total = inputs[0] + inputs[1]
+        share = slice(rank * count, (rank + 1) * count)
+        mine = inputs[rank].cuda()
 
-        dist.all_reduce(result := mine.clone())
+        dist.all_reduce(result := inputs[rank].cuda())
         check("all_reduce", result, total)
-        dist.broadcast(result := mine.clone(), src=1)
+        dist.broadcast(result := inputs[rank].cuda(), src=1)
         check("broadcast", result, inputs[1])
-        dist.all_gather_into_tensor(result := torch.zeros_like(mine), mine[:count])
+        dist.all_gather_into_tensor(result := zeros(whole), mine[:count])
         check("all_gather", result, torch.cat([each[:count] for each in inputs]))
-        dist.reduce_scatter_tensor(result := torch.zeros_like(mine[share]), mine)
+        dist.reduce_scatter_tensor(result := zeros(count), mine)
         check("reduce_scatter", result, total[share])
-        dist.all_to_all_single(result := torch.zeros_like(mine), mine)
+        dist.all_to_all_single(result := zeros(whole), mine)
         check("all_to_all", result, torch.cat([each[share] for each in inputs]))
-        result = torch.zeros_like(mine)
+        result = zeros(whole)
         for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, mine, peer), dist.P2POp(dist.irecv, result, peer)]):
             work.wait()
         check("send and recv", result, inputs[peer])
@@ -89,13 +96,14 @@ def supervise(ranks: list[subprocess.Popen[bytes]], timeout: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     keel_run.add_arguments(parser)
+    parser.add_argument("--built-in", action="store_true", help="use NCCL's own transports, to tell Keel's faults from the machine's")
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rank is not None:
         run_rank(args.rank, args.logs)
         return
 
-    plugin = keel_run.find_plugin(args.plugin)
+    plugin = None if args.built_in else keel_run.find_plugin(args.plugin)
     require_gpu()
     logs = keel_run.new_log_directory(args.logs, "torch")
     print(f"NCCL's logs go to {logs}", flush=True)
@@ -103,8 +111,8 @@ def main() -> None:
     command = [sys.executable, __file__, "--logs", str(logs), "--rank"]
     ranks = [subprocess.Popen([*command, str(i)], env=env | {"NCCL_HOSTID": f"keel-{i}"}) for i in range(RANKS)]
     supervise(ranks, args.timeout)
-    keel_run.check_logs(logs, keel=True)
-    print("PASSED: every element is right, and Keel carried the data")
+    keel_run.check_logs(logs, keel=not args.built_in)
+    print(f"PASSED: every element is right, and {'NCCL' if args.built_in else 'Keel'} carried the data")
 
 
 if __name__ == "__main__":

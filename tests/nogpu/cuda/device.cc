@@ -140,3 +140,9 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
   *context = reinterpret_cast<CUcontext>(&contexts[current]);
   return CUDA_SUCCESS;
 }
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+  *flags = 0;
+  *active = device == current;
+  return CUDA_SUCCESS;
+}

@@ -41,7 +41,7 @@ void abortInFlight(const Rank &rank, Communicator &comm) {
 }  // namespace
 
 void runRound(const Communicator &comm, uint64_t round) {
-  uint64_t seed = round << 16;
+  uint64_t seed = option("seed", 0) + (round << 16);
   for (size_t count : sizesOption("sizes", "1,1001,70001")) {
     for (const std::string &name : listOption("ops", "allreduce,allgather,reducescatter,broadcast,reduce,sendrecv,alltoall")) {
       Trial trial(comm, Operation::named(name), count, seed++);

@@ -44,6 +44,8 @@ void killed(const Rank &rank) {
   rank.barrier("noticed", survivors);
   comm.abort();
 
+  // One rank alone would not use the network.
+  if (survivors == 1) return;
   Communicator smaller = Communicator::init(rank, "smaller", survivors);
   runRound(smaller, 1);
   smaller.destroy();

@@ -4,6 +4,7 @@
 //   ranks=N    the size of the job
 //   rank=I     this process is that rank. Without it, every rank is a thread with a GPU of its own
 //   nic=FILE   the simulated NIC's hardware, as simnic.Config.Save writes it
+//   seed=N     varies the data
 #include <unistd.h>
 
 #include <cstdarg>
