@@ -16,7 +16,7 @@ import (
 //export keelInit
 func keelInit(ctx *C.keel_ref, trafficClass C.int) C.int {
 	return run(func() error {
-		r, err := host.begin(int(trafficClass))
+		r, err := host.begin(&session{trafficClass: int(trafficClass), twoSided: true})
 		*ctx = C.keel_ref(r)
 		return err
 	})

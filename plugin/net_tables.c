@@ -8,6 +8,11 @@ static ncclResult_t init_v11(void **ctx, uint64_t commId, ncclNetCommConfig_v11_
   return GO(keelInit(OUT(ctx), config ? config->trafficClass : NCCL_NET_TRAFFIC_CLASS_UNDEF));
 }
 
+static ncclResult_t finalize_v11(void *ctx) {
+  ncclResult_t result = GO(keelStayLoaded(REF(ctx)));
+  return result == ncclSuccess ? keel_finalize(ctx) : result;
+}
+
 static ncclResult_t init_v6(ncclDebugLogger_t logger) {
   keel_set_logger(logger);
   return GO(keelInitOnce());
@@ -127,7 +132,7 @@ TABLE(7, 7, 6, listen_v6, 7, 7, 6, 6, 6, );
 TABLE(8, 8, 6, listen_v6, 7, 7, 8, 8, 6, );
 TABLE(9, 9, 6, listen_v6, 7, 7, 8, 9, 9, .makeVDevice = fuse_v9);
 TABLE(10, 9, 10, listen_v6, 10, 7, 8, 10, 10, .makeVDevice = fuse_v9);
-TABLE(11, 11, 11, keel_listen, 11, 7, 8, 10, 10, .makeVDevice = fuse_v9, .finalize = keel_finalize);
+TABLE(11, 11, 11, keel_listen, 11, 7, 8, 10, 10, .makeVDevice = fuse_v9, .finalize = finalize_v11);
 TABLE(12, 12, 11, keel_listen, 11, 7, 8, 10, 10, .makeVDevice = fuse_v12, .finalize = keel_finalize);
 
 void keel_offer_fusion(bool offered) {

@@ -32,21 +32,29 @@ import (
 
 //export keelInitOneSided
 func keelInitOneSided(ctx *C.keel_ref) C.int {
-	return run(func() error {
-		r, err := host.begin(settings.Unset)
+	declined := errs.None
+	class := run(func() error {
+		r, err := host.begin(&session{trafficClass: settings.Unset})
 		if err != nil {
 			return err
 		}
 		net, err := host.network()
-		if err == nil {
-			err = suitable(net)
-		}
 		if err != nil {
-			return errs.Join(fmt.Errorf("GIN and RMA are left to NCCL: %w", err), host.end(r))
+			return errs.Join(err, host.end(r))
 		}
+		caller := callersRelease()
+		if reason := cmp.Or(suitable(net), caller.keepsOwnGIN(net.Internals().Settings)); reason != nil {
+			// NCCL asks for every communicator, and goes on without. A warning would
+			// also replace the text of ncclGetLastError.
+			log(false, "GIN and RMA are left to NCCL: "+reason.Error())
+			declined = errs.ClassOf(reason)
+			return host.end(r)
+		}
+		caller.noteLostHostRMA()
 		*ctx = C.keel_ref(r)
 		return nil
 	})
+	return max(class, C.int(declined))
 }
 
 // suitable says why no device can serve NCCL's one-sided users. One that can is enough:

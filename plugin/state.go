@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"keel/internal/cmem"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/ledger"
@@ -14,13 +15,18 @@ import (
 	"keel/ncclnet"
 )
 
-// ref is a pointer that NCCL holds. Those that the gate follows are addresses of C
+// ref is a pointer that NCCL holds. Those that the gate or NCCL follows are addresses of C
 // memory. The rest are numbers that are odd and never reused.
 type ref uint64
 
 // session owns objects. It is what one init returned, or what a collComm has made.
 type session struct {
 	trafficClass int
+	// twoSided marks a net table's session.
+	twoSided bool
+	// config is a net table's context. NCCL also hands that context to its own RMA
+	// backend, which takes it for its transport's, and reads and writes a traffic class there.
+	config *int32
 }
 
 type object struct {
@@ -37,9 +43,10 @@ type state struct {
 
 	// life is held while the network is opened or closed.
 	life sync.Mutex
-	// fused is kept across a clean start only when NCCL pins the library, and so
-	// goes on using the indices.
-	fused [][]int
+	// pinned says that NCCL never unloads the library, and so goes on using the
+	// indices of fused devices. Only then is fused kept across a clean start.
+	pinned bool
+	fused  [][]int
 
 	mu       sync.Mutex
 	net      *ncclnet.Net
@@ -71,21 +78,41 @@ func (s *state) network() (*ncclnet.Net, error) {
 var BeforeInit = func() {}
 
 // begin starts a session, and the network with the first.
-func (s *state) begin(trafficClass int) (ref, error) {
+func (s *state) begin(starting *session) (_ ref, err error) {
 	BeforeInit()
 	s.life.Lock()
 	defer s.life.Unlock()
+	if starting.twoSided {
+		if starting.config, err = cmem.New[int32](&s.ledger); err != nil {
+			return 0, err
+		}
+		*starting.config = int32(starting.trafficClass)
+	}
 	net, err := s.network()
 	if err != nil {
 		if net, err = s.open(); err != nil {
+			s.release(starting)
 			return 0, err
 		}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	r := s.newRef()
-	s.net, s.sessions[r] = net, &session{trafficClass}
+	r := cmp.Or(ref(cmem.AddrOf(starting.config)), s.newRef())
+	s.net = net
+	s.sessions[r] = starting
 	return r, nil
+}
+
+func (s *state) release(ended *session) {
+	if ended.config != nil {
+		cmem.Free(&s.ledger, ended.config)
+	}
+}
+
+func (s *state) isPinned() bool {
+	s.life.Lock()
+	defer s.life.Unlock()
+	return s.pinned
 }
 
 func (s *state) open() (*ncclnet.Net, error) {
@@ -98,7 +125,8 @@ func (s *state) open() (*ncclnet.Net, error) {
 	for _, d := range core.Displaced(in.Settings, in.NICs()) {
 		log(true, d.String())
 	}
-	if env.Int("NCCL_NET_PLUGIN_REF_COUNT", 0) > 0 {
+	s.pinned = env.Int("NCCL_NET_PLUGIN_REF_COUNT", 0) > 0
+	if s.pinned {
 		for _, members := range s.fused {
 			if _, err := net.Fuse(members...); err != nil {
 				log(true, "a fused device is gone: "+err.Error())
@@ -119,6 +147,7 @@ func (s *state) end(r ref) error {
 	ending, net := s.sessions[r], s.net
 	delete(s.sessions, r)
 	last := len(s.sessions) == 0
+	netInUse := slices.ContainsFunc(slices.Collect(maps.Values(s.sessions)), func(other *session) bool { return other.twoSided })
 	if last {
 		s.net = nil
 	}
@@ -127,9 +156,15 @@ func (s *state) end(r ref) error {
 		return nil
 	}
 	err := s.sweep(ending)
-	if last {
+	s.release(ending)
+	switch {
+	case last:
 		s.fused = net.Internals().Unfuse()
 		err = errs.Join(err, s.sweep(nil), net.Close())
+	case ending.twoSided && !netInUse && !s.pinned:
+		// NCCL now unloads the net plugin, and will take all devices that it finds next
+		// for physical. The one-sided sessions may never end: 2.32 forgets one.
+		net.Internals().Unfuse()
 	}
 	return err
 }
@@ -156,7 +191,7 @@ func (s *state) sweep(owner *session) (err error) {
 // beginLegacy serves the init of tables before v11. NCCL calls it once each time
 // that it loads the library.
 func (s *state) beginLegacy() error {
-	r, err := s.begin(settings.Unset)
+	r, err := s.begin(&session{trafficClass: settings.Unset, twoSided: true})
 	if err != nil {
 		return err
 	}
@@ -165,6 +200,7 @@ func (s *state) beginLegacy() error {
 	if s.legacy == 0 {
 		s.legacy = r
 	} else {
+		s.release(s.sessions[r])
 		delete(s.sessions, r)
 		s.net.Internals().Unfuse()
 	}

@@ -1,3 +1,5 @@
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <string.h>
 
 #include "_cgo_export.h"
@@ -13,6 +15,19 @@ void keel_log(bool warning, const char *line) {
   if (!log) return;
   log(warning ? NCCL_LOG_WARN : NCCL_LOG_INFO, warning ? (unsigned long)NCCL_ALL : NCCL_INIT | NCCL_NET, "keel", 0,
       "NET/Keel : %s", line);
+}
+
+// The logger is NCCL's, so it shows which of the loaded libraries is calling.
+int keel_nccl_version(void) {
+  Dl_info caller;
+  if (!dladdr(__atomic_load_n(&logger, __ATOMIC_ACQUIRE), &caller)) return 0;
+  // A program that has NCCL linked in cannot be opened by its name.
+  void *library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  ncclResult_t (*get_version)(int *) = dlsym(library ? library : RTLD_DEFAULT, "ncclGetVersion");
+  int version = 0;
+  if (get_version) get_version(&version);
+  if (library) dlclose(library);
+  return version;
 }
 
 ncclResult_t keel_devices(int *count) { return GO(keelDevices(count)); }

@@ -32,6 +32,10 @@ struct keel_memory {
 
 void keel_set_logger(ncclDebugLogger_t logger);
 void keel_log(bool warning, const char *line);
+// As ncclGetVersion gives it, or 0.
+int keel_nccl_version(void);
+// Makes libnccl-net.so another name of this library, and reports whether that has worked.
+bool keel_take_default_name(void);
 void keel_offer_fusion(bool offered);
 const void *keel_table(const char *symbol);
 

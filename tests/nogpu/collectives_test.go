@@ -70,14 +70,6 @@ func TestFlagsNeverComeBeforeTheirData(t *testing.T) {
 	}
 }
 
-// Whatever Keel logs as a warning also becomes the text of ncclGetLastError.
-func TestAHealthyJobHasNoLastError(t *testing.T) {
-	result := runHealthy(t, open(t, *libraries), Job{Scenario: "collectives sizes=1", Ranks: 2, Wire: Peermem})
-	if size, ok := result.Figures["last_error_bytes"]; !ok || size != 0 {
-		t.Errorf("ncclGetLastError has %v bytes:\n%s", size, result.Lines(" WARN "))
-	}
-}
-
 func TestLives(t *testing.T) {
 	rig := open(t, *libraries)
 	job := Job{Scenario: "lives ops=allreduce,alltoall sizes=1001", Ranks: 3}

@@ -40,3 +40,22 @@ func TestLivesOnEachRelease(t *testing.T) {
 		onEach(t, []Wire{TCP, Peermem}, job, func(t *testing.T, job Job) { run(t, rig, job) })
 	})
 }
+
+// These releases have ncclPutSignal, but serve it themselves or not at all.
+func TestHostRMAOnReleasesWithoutAnRMATable(t *testing.T) {
+	onEachRelease(t, func(t *testing.T, rig *Rig) {
+		job := Job{Scenario: "rma sizes=1001", Ranks: 2, Wire: Peermem, Env: []string{"NCCL_GIN_TYPE=-1"}}
+		switch filepath.Base(t.Name()) {
+		case "nccl-2.29.3.1":
+			result, err := attempt(t, rig, job)
+			if err == nil {
+				t.Error("this release has served ncclPutSignal under a plugin after all; correct docs/nccl.md")
+			}
+			expectLine(t, result, "refuses ncclPutSignal under any network plugin")
+		case "nccl-2.30.4.1":
+			expectLine(t, runHealthy(t, rig, job), "GIN and RMA are left to NCCL")
+		case "nccl-2.30.7.1":
+			expectLine(t, runHealthy(t, rig, job), "RMA/Plugin: Assigned plugin Keel")
+		}
+	})
+}

@@ -50,6 +50,7 @@ func run(t *testing.T, rig *Rig, job Job) Result {
 }
 
 // runHealthy runs a job in which nothing goes wrong, so that Keel has nothing to warn of.
+// A warning would also become the text of ncclGetLastError.
 func runHealthy(t *testing.T, rig *Rig, job Job) Result {
 	t.Helper()
 	result := run(t, rig, job)

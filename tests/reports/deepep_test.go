@@ -3,6 +3,7 @@ package reports
 import (
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -57,7 +58,11 @@ func TestDecliningOneSidedTrafficSaysWhy(t *testing.T) {
 			p := s.Spawn(harness.Options{Rig: &rig, Wrapper: []string{"env", "LD_PRELOAD=" + driver}})
 			_, err := p.Init(harness.NewestRMA, harness.NoTrafficClass)
 			s.assert(err != nil, "init succeeded")
-			s.warned(1, "left to NCCL", reason)
+			says := func(l harness.Line) bool {
+				return strings.Contains(l.Text, "left to NCCL") && strings.Contains(l.Text, reason)
+			}
+			s.assert(slices.ContainsFunc(p.Log(), says), "no line says why: %v", p.Log())
+			s.warned(0)
 			two := p.Open(harness.NewestNet)
 			s.Connect(two, 0, two, 0).Prove(100)
 		})

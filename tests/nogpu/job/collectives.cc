@@ -71,7 +71,6 @@ void collectives(const Rank &rank) {
     runRoundsUntil(comm, [end] { return Clock::now() >= end; });
   }
   comm.destroy();
-  report("last_error_bytes", std::string(ncclGetLastError(nullptr)).size());
 }
 
 // NCCL unloads the plugin with a process's last communicator, and loads it again for the next.
