@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"keel/internal/errs"
 	"keel/internal/ledger"
@@ -66,11 +67,12 @@ type Fabric struct {
 
 	mu       sync.Mutex
 	watchers map[*Watch]struct{}
+	lastLeft map[FarEnd]time.Time // when a connection last moved away from it
 }
 
 // Open finds the usable ports. There may be none.
 func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
-	f := &Fabric{settings: s, ledger: l, log: log, watchers: map[*Watch]struct{}{}}
+	f := &Fabric{settings: s, ledger: l, log: log, watchers: map[*Watch]struct{}{}, lastLeft: map[FarEnd]time.Time{}}
 	f.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
 	_ = verbs.Load(s.IB.Library) // OpenDevices returns the same error
 	devices, err := verbs.OpenDevices(l)

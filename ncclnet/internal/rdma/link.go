@@ -42,7 +42,8 @@ type link struct {
 	epoch       uint32 // of the path
 	trial       path   // offered, and not yet committed
 	away        bool
-	portChanged bool // a NIC of the path has gone down or changed its address since this was last looked at
+	announced   []*fabric.NIC // those of the path that was last published
+	portChanged bool          // a NIC of the path has gone down or changed its address since this was last looked at
 
 	// To change path takes both Registering and the gate's lock; to read it, either.
 	path path
@@ -227,15 +228,29 @@ func (l *link) arrive(away bool, cause error, since clock.Instant) {
 	case before.State != "connecting":
 		route.Recoveries++
 		l.Monitor.Recoveries.Inc()
-		log := l.Log.Warnf
+		log := l.Log.Infof
 		if cause == nil {
-			log, cause = l.Log.Infof, errors.New("its own ports work again")
+			cause = errors.New("its own ports work again")
+		} else {
+			log = l.logOfLeaving(l.announced, before.PeerNIC)
 		}
 		log("%s: moved from %s-%s to %s-%s in %s, because %v", l, before.NIC, before.PeerNIC, route.NIC, route.PeerNIC, clock.Since(since).Round(100*time.Microsecond), cause)
 	case away:
-		l.Log.Warnf("%s: using %s-%s, because %v", l, route.NIC, route.PeerNIC, cause)
+		l.logOfLeaving(l.Device.NICs, "")("%s: using %s-%s, because %v", l, route.NIC, route.PeerNIC, cause)
+	}
+	l.announced = nil
+	for _, p := range l.path {
+		l.announced = append(l.announced, p.nic)
 	}
 	l.away = away
 	l.Route.Store(&route)
 	l.Ready()
+}
+
+// logOfLeaving returns the level at which to log that some NICs are not used.
+func (l *link) logOfLeaving(near []*fabric.NIC, far string) func(format string, args ...any) {
+	if l.Fabric.IsNews(near, fabric.FarEnd{Host: l.Channel.Peer().Host, NICs: far}) {
+		return l.Log.Warnf
+	}
+	return l.Log.Infof
 }
