@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [rxe, nccl, netns, parity, python, tools]
+  build-tags: [rxe, nccl, netns, nogpu, nogpu_rxe, nogpu_releases, nogpu_torch, parity, python, tools]
 linters:
   default: standard
   enable: [errorlint, misspell, nolintlint, unconvert]
