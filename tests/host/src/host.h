@@ -45,6 +45,7 @@ double now_ns(void);
 double cpu_ns(void);
 int count_descriptors(void);
 int count_threads(void);
+double mapped_bytes(void);
 double resident_bytes(void);
 struct simnic_counters;
 // All zero unless the libibverbs in use is the simulated NIC.
@@ -177,7 +178,7 @@ void bench_stream(void), bench_trickle(void), bench_empty(void), bench_gap(void)
 void bench_pingpong(void), bench_flow(void);
 void bench_connect(void), bench_setup(void), bench_idle(void);
 void driven(void);
-void guest_settings(void), guest_reload(void), guest_exit(void), guest_pinned(void);
+void guest_settings(void), guest_reload(void), guest_exit(void), guest_pinned(void), guest_cramped(void);
 void guest_neighbour(void), guest_stderr(void), guest_crash(void), guest_panic(void);
 void guest_fork(void), guest_orphan(void);
 void guest_handlers(void), guest_sigwait(void), guest_faults(void);

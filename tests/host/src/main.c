@@ -50,6 +50,7 @@ static const struct scenario {
     {"reload", guest_reload, "lives=400", "lives from dlopen to dlclose, each on a new thread"},
     {"exit", guest_exit, "", "exit in the middle of traffic"},
     {"pinned", guest_pinned, "widen=1", "loading while pinned to one CPU, then 8 calling threads"},
+    {"cramped", guest_cramped, "", "calling threads, with less address space to spare than a thread's stack"},
     {"neighbour", guest_neighbour, "other=", "loading beside another library"},
     {"stderr", guest_stderr, "closed=0", "stderr a broken pipe, or closed"},
     {"fork", guest_fork, "", "forked children that call the plugin"},

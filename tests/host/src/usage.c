@@ -29,13 +29,17 @@ static int count_entries(const char *path) {
 int count_descriptors(void) { return count_entries("/proc/self/fd") - 1; }
 int count_threads(void) { return count_entries("/proc/self/task"); }
 
-double resident_bytes(void) {
+// format picks a figure of /proc/self/statm.
+static double statm_bytes(const char *format) {
   FILE *file = fopen("/proc/self/statm", "r");
   double pages;
-  REQUIRE(file && fscanf(file, "%*f %lf", &pages) == 1, "cannot read /proc/self/statm");
+  REQUIRE(file && fscanf(file, format, &pages) == 1, "cannot read /proc/self/statm");
   fclose(file);
   return pages * (double)sysconf(_SC_PAGESIZE);
 }
+
+double mapped_bytes(void) { return statm_bytes("%lf"); }
+double resident_bytes(void) { return statm_bytes("%*f %lf"); }
 
 void nic_counters(struct simnic_counters *out) {
   *out = (struct simnic_counters){0};
