@@ -141,6 +141,10 @@ func (s schedule) evenHanded() bool {
 			return false
 		}
 	}
+	// Each transport needs some memory for a new connection, and which needs less is no matter of faults.
+	if s.involves(noMemory) && s.stage.connects() {
+		return false
+	}
 	// The built-in has no one-sided transport on TCP, so its two-sided job is the measure there.
 	// That has no counterpart to a group's idle streams.
 	if s.wire == tcp && s.oneSided && s.has(breaks) {

@@ -40,13 +40,18 @@ func suspendAll(r *run, f fault) healer {
 func takeDescriptors(r *run, f fault) healer {
 	const standardStreams = 3
 	p := r.job.processes[r.hostOf(f.rank)]
-	proc, err := p.proc()
-	if !r.check(err) {
-		return fired(false)
-	}
-	before, err := proc.Limits()
+	limits, _, err := p.usage()
 	r.check(errors.Join(err, p.setLimit("nofile", standardStreams)))
-	return func() bool { return r.check(p.setLimit("nofile", before.OpenFiles)) }
+	return func() bool { return r.check(p.setLimit("nofile", limits.OpenFiles)) }
+}
+
+// takeMemory leaves a process less address space than a thread's stack takes.
+func takeMemory(r *run, f fault) healer {
+	const spare = 6 << 20
+	p := r.job.processes[r.hostOf(f.rank)]
+	limits, status, err := p.usage()
+	r.check(errors.Join(err, p.setLimit("as", status.VmSize+spare)))
+	return func() bool { return r.check(p.setLimit("as", limits.AddressSpace)) }
 }
 
 // takePorts leaves a host no local port to dial from.

@@ -116,6 +116,7 @@ var (
 
 	noDescriptors = &kind{"no free descriptor", silences | starves, takeDescriptors}
 	noPorts       = &kind{"no free port", silences | starves | hitsDials, takePorts}
+	noMemory      = &kind{"hardly any address space", starves, takeMemory}
 
 	portFlap  = &kind{"a port flap", silences | needsNIC, switchNIC("down")}
 	blackHole = &kind{"an RDMA black hole", silences | needsNIC, switchNIC("blackhole")}
@@ -125,5 +126,5 @@ var kinds = []*kind{
 	outage, oneWayOutage, dataRailOutage, pulledCable, linkDown, lostAddress, flapping, mtuBlackHole, packetLoss, slowLink,
 	lostSYNs, refusedSYNs, unreachableSYNs, icmpFirewall, hostFirewall, resetFirewall,
 	resetAll, resetQuiet, resetStorm, forgetAll, forgetQuiet, rejectQuiet, proxy, stranger,
-	stall, pause, throttle, suspend, noDescriptors, noPorts, portFlap, blackHole,
+	stall, pause, throttle, suspend, noDescriptors, noPorts, noMemory, portFlap, blackHole,
 }

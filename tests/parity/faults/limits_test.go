@@ -49,7 +49,7 @@ func (s schedule) socketsNeeded() int {
 
 // impose applies the schedule's limits to a host and its process.
 func (s schedule) impose(host namespace, p *process) error {
-	proc, err := p.proc()
+	proc, err := procfs.NewProc(p.cmd.Process.Pid)
 	if err != nil {
 		return err
 	}

@@ -3,6 +3,7 @@
 package faults
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -88,7 +89,16 @@ func (p *process) setLimit(resource string, soft uint64) error {
 	return nil
 }
 
-func (p *process) proc() (procfs.Proc, error) { return procfs.NewProc(p.cmd.Process.Pid) }
+// usage returns the process's soft limits, and its size.
+func (p *process) usage() (procfs.ProcLimits, procfs.ProcStatus, error) {
+	proc, err := procfs.NewProc(p.cmd.Process.Pid)
+	if err != nil {
+		return procfs.ProcLimits{}, procfs.ProcStatus{}, err
+	}
+	limits, limitsErr := proc.Limits()
+	status, statusErr := proc.NewStatus()
+	return limits, status, errors.Join(limitsErr, statusErr)
+}
 
 // Exit statuses of keel-host. Go's runtime aborts with 2.
 const (
