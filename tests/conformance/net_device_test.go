@@ -110,11 +110,11 @@ func TestWrongDevice(t *testing.T) {
 func TestBadSetting(t *testing.T) {
 	test := func(s suite) {
 		s.fails(errorOf(s.Process(0).Init(s.table, harness.NoTrafficClass)), harness.InvalidUsage)
-		s.warnedOnce("NCCL_IB_RETRY_CNT", "8%s%n", `\b7\b`)
-		s.Process(0).Setenv("NCCL_IB_RETRY_CNT=7")
+		s.warnedOnce("NCCL_KEEL_STAT", "8%s%n", "0 or 1")
+		s.Process(0).Setenv("NCCL_KEEL_STAT=1")
 		s.open(0)
 	}
-	where := on{rig: settings("NCCL_IB_RETRY_CNT=8%s%n")}
+	where := on{rig: settings("NCCL_KEEL_STAT=8%s%n")}
 	where.net(t, test)
 	where.oneSided(t, test)
 }
