@@ -64,10 +64,11 @@ bench: lib host ## Keel beside NCCL's built-ins; BENCH='-rows REGEXP -rounds N' 
 # Vet is left to lint. By default, every process under the race detector sleeps for a second as it exits.
 RACE_TEST = GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -vet=off -p $$(($$(nproc) + 2))
 
-test: deps ## every test that needs only Go, gcc and make, the longest at a smaller size
+# Tests in several packages build the library and the command. With all first, none of them compiles.
+test: all ## every test that needs only Go, gcc and make, the longest at a smaller size
 	$(RACE_TEST) -short ./...
 
-test-long: deps ## in full, the packages of which test runs less
+test-long: all ## in full, the packages of which test runs less
 	$(RACE_TEST) $(sort $(dir $(shell grep -rlE --include='*_test.go' 'testing\.Short\(|seed\.Sample\(' .)))
 
 test-python: deps ## the library in a Python process, and the GPU scripts' own tests

@@ -151,10 +151,14 @@ func TestAllToAll(t *testing.T) {
 	t.Run("3Processes", func(t *testing.T) {
 		on{newest: true, apart: true}.oneSided(t, func(s suite) { s.allToAll(s.team(3, 2, 300000), 100000, 1) })
 	})
-	t.Run("128Ranks", func(t *testing.T) {
+	many := 128
+	if testing.Short() {
+		many = 32
+	}
+	t.Run(fmt.Sprint(many, "Ranks"), func(t *testing.T) {
 		on{newest: true, plain: true, simulated: true}.oneSided(t, func(s suite) {
 			s.Patience *= 4
-			s.allToAll(s.team(128, 1, 128*64), 64, 1)
+			s.allToAll(s.team(many, 1, many*64), 64, 1)
 		})
 	})
 }

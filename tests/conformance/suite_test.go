@@ -57,7 +57,8 @@ func (o on) run(t *testing.T, tablesOf func(harness.Rig) []harness.Table, test f
 		if rig.Builtin != nil && !o.contract || o.verbs && !rig.Verbs || o.simulated && rig.NIC == nil || o.apart && rig.NIC != nil {
 			continue
 		}
-		if o.plain && (rig.Name == harness.TCP6.Name || rig.Name == harness.Reordering.Name) {
+		variant := rig.Name == harness.TCP6.Name || rig.Name == harness.Reordering.Name
+		if o.plain && variant {
 			continue
 		}
 		tables := slices.DeleteFunc(tablesOf(rig), func(table harness.Table) bool {
@@ -66,7 +67,8 @@ func (o on) run(t *testing.T, tablesOf func(harness.Rig) []harness.Table, test f
 		if o.newest && len(tables) > 0 {
 			tables = tables[len(tables)-1:]
 		}
-		if older := len(tables) - 1; rig.Slow && !*full && older > 1 {
+		sampled := rig.Slow && !*full || variant && testing.Short()
+		if older := len(tables) - 1; sampled && older > 1 {
 			tables = []harness.Table{tables[crc32.ChecksumIEEE([]byte(t.Name()))%uint32(older)], tables[older]}
 		}
 		if o.apart {
