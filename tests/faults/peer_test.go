@@ -52,15 +52,15 @@ func TestPausedPeerOutlastsTheTimeout(t *testing.T) {
 	w, s := harness.New(t, rig), siteOf(rig).with("NCCL_KEEL_PEER_TIMEOUT", setting)
 	var batches []*batch
 	for _, p := range parts {
-		batches = append(batches, stage(t, w.Spawn(harness.Options{}), s, s, p, firstPoints(p)))
+		// Until the signal, a victim's clock runs while its dial may be frozen. So it keeps the default timeout.
+		b := stage(t, w.Spawn(harness.Options{}), s, siteOf(rig), p, firstPoints(p))
+		b.child.Pause()
+		batches = append(batches, b)
 	}
 	child := w.Spawn(harness.Options{})
 	b := newBacklog(t, w, child)
 
 	child.Pause()
-	for _, b := range batches {
-		b.child.Pause()
-	}
 	send, put := b.fill()
 	pending(w, timeout+2*time.Second, send, put)
 	child.Resume()

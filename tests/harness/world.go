@@ -26,13 +26,14 @@ import (
 	"go.uber.org/atomic"
 
 	"keel/tests/simnic"
+	"keel/tests/stopwatch"
 )
 
 // World is the processes of one test.
 type World struct {
 	T   testing.TB
 	Rig Rig
-	// Patience is how long a wait may take before it counts as a hang.
+	// Patience is how long a wait may take before it counts as a hang, by a [stopwatch.Watch].
 	Patience time.Duration
 
 	ranks, processes []*Process
@@ -196,7 +197,8 @@ func (w *World) finish() {
 		p.Resume()
 	}
 	// Nothing can be freed under a call that does not return, so a hang here ends the run.
-	watchdog := time.AfterFunc(w.Patience, func() {
+	// A stopwatch would not do, since the audit would find its descriptors.
+	watchdog := time.AfterFunc(stopwatch.MaxStretch*w.Patience, func() {
 		_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 2)
 		panic(w.T.Name() + ": closing hangs")
 	})
@@ -244,12 +246,13 @@ var ErrHang = errors.New("no result in time")
 // Poll calls step until it is done or fails. It yields between calls, and sleeps once
 // the wait is not short, since the plugin's goroutines may need this very core.
 func (w *World) Poll(step func() (done bool, err error)) error {
+	patience := stopwatch.Patience{Limit: w.Patience}
 	for start := time.Now(); ; {
 		if done, err := step(); done || err != nil {
 			return err
 		}
 		switch waited := time.Since(start); {
-		case waited > w.Patience:
+		case patience.Exhausted(waited):
 			return ErrHang
 		case waited > 200*time.Microsecond:
 			time.Sleep(min(waited/16, time.Millisecond))
@@ -272,12 +275,15 @@ func (w *World) Each(n int, f func(rank int) error) []error {
 		}()
 	}
 	// A rank's own Poll is to give up first, and say for what it waited.
-	timeout := time.NewTimer(w.Patience + time.Second)
-	defer timeout.Stop()
-	for done := range n {
+	patience, start := stopwatch.Patience{Limit: w.Patience + w.Patience/4}, time.Now()
+	for done := 0; done < n; {
 		select {
 		case <-returned:
-		case <-timeout.C:
+			done++
+		case <-time.After(time.Second):
+			if !patience.Exhausted(time.Since(start)) {
+				continue
+			}
 			_ = pprof.Lookup("goroutine").WriteTo(os.Stderr, 1)
 			w.T.Fatalf("%d of %d ranks are still in their call after %v", n-done, n, w.Patience)
 		}

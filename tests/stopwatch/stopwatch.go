@@ -65,6 +65,30 @@ func Within(tb testing.TB, bound time.Duration, what string, f func()) {
 	}
 }
 
+// Patience tells a hang from a slow machine, in a wait that is usually short. It costs
+// nothing until the wait has taken a tenth of its limit.
+type Patience struct {
+	// Limit is how long the wait may take, by a [Watch].
+	Limit time.Duration
+
+	watch Watch
+	// next is the earliest wall time at which the limit can have passed.
+	next time.Duration
+}
+
+// Exhausted is to be called again and again, with the wall time since the wait began.
+func (p *Patience) Exhausted(waited time.Duration) bool {
+	if waited < max(p.next, p.Limit/10) {
+		return false
+	}
+	if p.watch.Started.IsZero() {
+		p.watch = Start()
+	}
+	left := p.Limit - p.watch.Discount(waited)
+	p.next = waited + left
+	return left <= 0
+}
+
 // hypervisor stands in for a thread id, for the time that was stolen from a virtual machine.
 const hypervisor = 0
 

@@ -19,6 +19,13 @@ func TestSleepIsCounted(t *testing.T) {
 	}
 }
 
+func TestPatienceEndsAfterItsLimitAndNoLaterThanItsStretch(t *testing.T) {
+	p := Patience{Limit: time.Second}
+	if p.Exhausted(p.Limit/2) || !p.Exhausted(MaxStretch*p.Limit) {
+		t.Errorf("a patience of %v ends too soon or too late", p.Limit)
+	}
+}
+
 // Of four children that spin on one processor, three are always waiting.
 func TestWaitingForAProcessorIsNotCounted(t *testing.T) {
 	var allowed unix.CPUSet
