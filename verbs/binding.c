@@ -40,10 +40,13 @@ struct ibv_device **keel_ibv_get_device_list(const struct keel_ibv *v, int *n) {
 void keel_ibv_free_device_list(const struct keel_ibv *v, struct ibv_device **list) { v->fn_ibv_free_device_list(list); }
 
 struct ibv_context *keel_ibv_open_device(const struct keel_ibv *v, struct ibv_device *device) {
-  return v->fn_ibv_open_device(device);
+  struct ibv_context *context = v->fn_ibv_open_device(device);
+  if (context) keel_ibv_keep_from_children(context);
+  return context;
 }
 
 int keel_ibv_close_device(const struct keel_ibv *v, struct ibv_context *context) {
+  keel_ibv_forget_file(context);
   return failure(v->fn_ibv_close_device(context));
 }
 

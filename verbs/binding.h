@@ -71,4 +71,8 @@ int keel_ibv_post_send(struct ibv_qp *qp, struct ibv_send_wr wr, struct ibv_sge 
 // Posts n receive requests without buffers, which is all that a write with immediate data needs.
 int keel_ibv_post_empty_recvs(struct ibv_qp *qp, uint64_t id, int n);
 
+// A forked child lets go of a device from the first call until the second; see fork.c.
+void keel_ibv_keep_from_children(const struct ibv_context *context);
+void keel_ibv_forget_file(const struct ibv_context *context);
+
 #endif
