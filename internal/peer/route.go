@@ -22,10 +22,28 @@ type route struct {
 	stalls map[*watch]*stall
 }
 
-// stall is how often a stream had been retried when its route was found to work.
+// stall follows a stream that gets no answer. Its retries back off, so only one that leaves
+// after its route has worked for the whole peer timeout shows that it is being dropped.
 type stall struct {
-	retries, retriesThen int
-	worksSince           instant
+	retries    int
+	worksSince instant
+	// overdue says that the timeout has passed, after retriesThen. retried says that a
+	// further retry had left when the route was last probed.
+	overdue, retried bool
+	retriesThen      int
+}
+
+// works records that the route has answered, and reports whether the stream is lost.
+func (s *stall) works(atOnce bool, now instant, timeout time.Duration) (lost bool) {
+	switch {
+	case !atOnce || s.worksSince == never:
+		*s = stall{retries: s.retries, worksSince: now}
+	case !s.overdue:
+		s.overdue, s.retriesThen = now-s.worksSince >= timeout, s.retries
+	default:
+		lost, s.retried = s.retried, s.retries > s.retriesThen
+	}
+	return lost
 }
 
 // probeRoute starts to probe an address, unless that is being done.
@@ -100,15 +118,11 @@ func (r *route) review(j *judge) error {
 	return nil
 }
 
-// works records that the route has answered, and whether at once. A stream whose own
-// retries go on failing all the while is being dropped on its way, and gets no further.
+// works records that the route has answered, and whether at once.
 func (r *route) works(atOnce bool) {
 	limit := r.process.node.settings.PeerTimeout
 	for w, st := range r.stalls {
-		switch {
-		case !atOnce || st.worksSince == never:
-			st.worksSince, st.retriesThen = now(), st.retries
-		case now()-st.worksSince >= limit && st.retries >= st.retriesThen+2:
+		if st.works(atOnce, now(), limit) {
 			w.strand(errs.Remote.Errorf("its TCP stream to %s is silent and NCCL_KEEL_PEER_TIMEOUT (%s) has run out, although new connections get through; check the MTU, and for a firewall or NAT that has forgotten the stream",
 				r.addr, limit))
 		}

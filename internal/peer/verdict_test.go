@@ -324,3 +324,23 @@ func TestProbes(t *testing.T) {
 		}
 	}
 }
+
+// The kernel's retries come at doubling intervals, so the last before the timeout may be long before it.
+func TestAStalledStreamIsLostOnlyToARetryAfterTheTimeout(t *testing.T) {
+	seed.Check(t, 200, func(t *rapid.T) {
+		timeout := time.Duration(rapid.IntRange(3, 90).Draw(t, "timeout")) * second
+		rto := time.Duration(rapid.IntRange(200, 1000).Draw(t, "RTO")) * ms
+		s, last, next := stall{worksSince: never}, time.Duration(0), rto
+		for now := time.Duration(0); !s.works(true, now, timeout); now += second / 2 {
+			for ; next <= now; last, next = next, 2*next+rto {
+				s.retries++
+			}
+			if now > 3*timeout+5*second {
+				t.Fatal("it is never given up")
+			}
+		}
+		if last < timeout-second/2 {
+			t.Fatalf("it was given up for a retry after %v", last)
+		}
+	})
+}
