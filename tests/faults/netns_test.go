@@ -21,7 +21,7 @@ import (
 // The tests here make and break links, so the whole process moves into a network of its own.
 func init() {
 	const variable = "KEEL_TEST_ISOLATED"
-	if only = "Silence|Cycles"; os.Getenv(variable) != "" {
+	if only = "Silence|Cycles|BetweenHosts|Firewall"; os.Getenv(variable) != "" {
 		if err := exec.Command("ip", "link", "set", "lo", "up").Run(); err != nil {
 			panic(err)
 		}
