@@ -70,7 +70,9 @@ func (t *Tracker) dial(rank int, ask bool) *contact {
 	if rank == t.rank || t.goneAt[rank].Load() != 0 || t.handles == nil || t.ctx.Err() != nil {
 		return nil
 	}
-	ch, err := t.node.Open(t.handles[rank], &hello{uint32(t.rank)})
+	handle := t.handles[rank]
+	handle.Known = true // the group has formed
+	ch, err := t.node.Open(handle, &hello{uint32(t.rank)})
 	if err != nil {
 		return nil
 	}
