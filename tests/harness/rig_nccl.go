@@ -8,6 +8,7 @@ import (
 	"unsafe"
 
 	"keel/tests/nccl/builtin"
+	"keel/tests/simnic"
 )
 
 // NCCL's own transports, from the library that NCCL_LIB names. They read their settings
