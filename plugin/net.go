@@ -9,6 +9,7 @@ import (
 
 	"keel/internal/cmem"
 	"keel/internal/errs"
+	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/ncclnet"
 )
@@ -71,7 +72,8 @@ func keelConnect(ctx C.keel_ref, dev, trafficClass C.int, buffer unsafe.Pointer,
 			return errNoHandle
 		}
 		attempt := ref(binary.NativeEndian.Uint64(h.dialling[:]))
-		if attempt == 0 {
+		// Another plugin may have left anything in those bytes.
+		if attempt == 0 || peer.Foreign(h.Handle) {
 			if attempt, err = dial(host.session(ref(ctx)), int(dev), int(trafficClass), h.Handle); err != nil {
 				return err
 			}

@@ -98,6 +98,11 @@ func (h *Handle) Bytes() [HandleSize]byte {
 	return [HandleSize]byte(binary.LittleEndian.AppendUint32(b, crc32.ChecksumIEEE(b)))
 }
 
+// Foreign reports whether something other than Keel has written a handle.
+func Foreign(b [HandleSize]byte) bool {
+	return string(b[:len(magic)]) != magic && b != [HandleSize]byte{}
+}
+
 // ForeignError is a handle that Keel did not make.
 type ForeignError struct {
 	// Addr is where its maker listens, if the handle is one of NCCL's own.
@@ -126,7 +131,7 @@ func builtinAddr(b []byte) netip.AddrPort {
 
 // ParseHandle is the reverse of [Handle.Bytes].
 func ParseHandle(b [HandleSize]byte) (h Handle, err error) {
-	if string(b[:len(magic)]) != magic && b != [HandleSize]byte{} {
+	if Foreign(b) {
 		return h, errs.Argument.Errorf("%w", &ForeignError{builtinAddr(b[:])})
 	}
 	if err := checkStamp(b[:], "the peer's handle"); err != nil {

@@ -198,6 +198,7 @@ func TestEveryWaitForALostRankEnds(t *testing.T) {
 // builtinHandle begins as those of NCCL's own transports do, with a socket address.
 func builtinHandle(at netip.AddrPort) (h harness.Handle) {
 	const inet, inet6 = 2, 10
+	h[len(h)-1] = 0xa5 // they leave the rest as it was
 	h[2], h[3] = byte(at.Port()>>8), byte(at.Port())
 	if at.Addr().Is4() {
 		h[0] = inet

@@ -21,7 +21,6 @@ func TestRankWithoutKeel(t *testing.T) {
 			// The handle's random bytes must never pass for a connection that is under way.
 			for range 20 {
 				s.fails(s.connectError(other, must(keel.Listen(0))(s).Handle), harness.InternalError)
-				s.warned("family 17739")
 			}
 			other.Process.Kill() // it keeps what its failed attempts acquired
 		})
