@@ -51,7 +51,7 @@ func (s *search) dial(ctx context.Context, a *attempt) {
 	}
 	connecting, cancel := task.Timeout(ctx, patience, unix.ETIMEDOUT)
 	defer cancel()
-	conn, err := sock.Dial(connecting, n.ledger, s.addrs[a.addr], n.scope(), s.options)
+	conn, err := n.connect(connecting, s.addrs[a.addr], s.options)
 	if err != nil {
 		a.err, a.outcome = err, s.classify(a.addr, err)
 		return
@@ -130,7 +130,7 @@ func (s *search) classify(addr int, err error) outcome {
 	case slices.ContainsFunc(s.addrs, func(a netip.AddrPort) bool { return !n.owns(a) }):
 		// Both hosts have this address, as on a container bridge, so the refusal is our own.
 		return noRoute
-	case sock.Vacant(n.ledger, to, n.scope()):
+	case sock.Vacant(n.ledger, to, n.scopes(to)[0]):
 		return vacant
 	}
 	return refused
@@ -152,12 +152,6 @@ func hangUpOf(s sock.Status) hangUp {
 // owns reports whether an address is known to be this host's.
 func (n *Node) owns(a netip.AddrPort) bool {
 	return a.Addr().IsLoopback() || slices.ContainsFunc(n.interfaces, func(i sock.Interface) bool { return i.Addr.Addr() == a.Addr() })
-}
-
-// scope returns the interface on which a link-local peer is looked for.
-func (n *Node) scope() int {
-	i := slices.IndexFunc(n.interfaces, func(i sock.Interface) bool { return i.Addr.Addr().IsLinkLocalUnicast() })
-	return n.interfaces[max(i, 0)].Index
 }
 
 // DialStream returns a connection for data to the service behind h. It has no keepalives,

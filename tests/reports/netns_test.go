@@ -88,9 +88,17 @@ func TestLinkLocalPeerIsReachedOnOurOwnInterface(t *testing.T) {
 	s.ip(a, "link add name eth0 index 20 type veth peer name eth0 index 30 netns %d", b.PID())
 	s.raise(a, "eth0", "fe80::1/64")
 	s.raise(b, "eth0", "fe80::2/64")
+	// These come first, and lead nowhere.
+	for i, address := range []string{"169.254.0.1/16", "fe80::9/64"} {
+		s.ip(a, "link add name usb%d index %d type veth peer name far%d", i, 10+i, i)
+		s.raise(a, fmt.Sprint("far", i), "")
+		s.raise(a, fmt.Sprint("usb", i), address)
+		s.awaitCarrier(a, fmt.Sprint("usb", i))
+	}
+	a.Setenv("NCCL_SOCKET_IFNAME=usb,eth")
 	s.awaitCarrier(a, "eth0")
 	s.awaitCarrier(b, "eth0")
 	from, to := a.Open(harness.NewestNet), b.Open(harness.NewestNet)
-	s.Connect(from, 0, to, 0).Prove(100)
-	s.Connect(to, 0, from, 0).Prove(100)
+	s.Connect(from, 2, to, 0).Prove(100)
+	s.Connect(to, 0, from, 2).Prove(100)
 }
