@@ -48,8 +48,8 @@ func GPUDrivenGIN(s *settings.Settings, nics []*fabric.NIC) bool {
 
 // DisplacedGIN is what a job loses when [GPUDrivenGIN] holds and NCCL takes one of Keel's GIN tables.
 var DisplacedGIN = Displacement{
-	"NCCL sends GIN through Keel's CPU proxy, in place of its own GPU-driven backend (GDAKI)",
-	"to keep that, use NCCL 2.30.7 or later, or accept the proxy with NCCL_GIN_TYPE=2",
+	"NCCL 2.28.7 to 2.29.3 send GIN through Keel's CPU proxy, in place of their own GPU-driven backend (GDAKI)",
+	"to keep that, use NCCL 2.29.7 or later, or accept the proxy with NCCL_GIN_TYPE=2",
 }
 
 // NICs returns the ports that carry traffic, of which there are none on TCP.

@@ -97,8 +97,26 @@ func TestDoctorFindings(t *testing.T) {
 	}
 }
 
+func TestDoctorKnowsNCCLsReleases(t *testing.T) {
+	for release, want := range map[string]string{"2.27.3": "takes no path", "2.29.3": "refuse ncclPutSignal", "2.30.7": ""} {
+		dir := t.TempDir()
+		Program(t, nil, "cc", "-shared", "-x", "c", os.DevNull, "-o", filepath.Join(dir, "libnccl.so."+release)).Exits(0)
+		must(t, os.Symlink("libnccl.so."+release, filepath.Join(dir, "libnccl.so.2")))
+		var found string
+		for _, f := range diagnose(t, New(t, "doctor --json", hardware(t, "dmabuf", "LD_LIBRARY_PATH="+dir, "NCCL_NET_PLUGIN="+Plugin(t))...), 0).Findings {
+			if f.Topic == "plugin" {
+				found += f.Level + ": " + f.Problem
+			}
+		}
+		if !strings.Contains(found, want) || strings.HasPrefix(found, "warning") != (want != "") {
+			t.Errorf("with NCCL %s, want %q and got %q", release, want, found)
+		}
+	}
+}
+
 func TestDoctorLimits(t *testing.T) {
 	Program(t, nil, "sh", "-c", `ulimit -n 512 && exec "$0" doctor --strict`, Keel(t)).Exits(1).Says("only 512 files", "LimitNOFILE", "0 errors")
+	Program(t, nil, "sh", "-c", `ulimit -S -n 512 && exec "$0" doctor`, Keel(t)).Exits(0).Says("which a large job exceeds")
 
 	argv := []string{"sh", "-c", `ulimit -l 64 && exec "$0" doctor`, Keel(t)}
 	if os.Geteuid() == 0 {

@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -47,19 +49,18 @@ func examine(ctx context.Context, config *conf.Config) (*host, settings.Env) {
 	s, env := h.checkSettings(config)
 	h.checkPorts(s)
 	h.checkInterfaces(s)
-	h.checkLimits()
+	h.checkLimits(ctx)
 	h.checkGPUDirect(s.Sysfs)
 	h.checkPlugin(ctx, config.Env)
-	h.checkNCCL(ctx)
+	h.checkNCCL(ctx, config.Env["NCCL_NET_PLUGIN"])
 	return h, with(env, "NCCL_KEEL_STAT", "0")
 }
 
-func (h *host) checkLimits() {
+func (h *host) checkLimits(ctx context.Context) {
 	// A job holds a socket for each peer, and on TCP for each connection.
 	const enoughFiles = 8192
 	var lock, files unix.Rlimit
 	_, _ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &lock), unix.Getrlimit(unix.RLIMIT_NOFILE, &files) // both resources exist
-	// NCCL raises the soft limit on files to the hard one.
 	h.MemoryLock, h.OpenFiles = int64(lock.Cur), int64(files.Max)
 	if h.rdma() && h.MemoryLock >= 0 && !mayLockAnyAmount() {
 		h.Findings.addf(warning, "limits", "Run ulimit -l unlimited. If that is refused, raise it where the job starts: LimitMEMLOCK=infinity for slurmd or the container runtime, docker run --ulimit memlock=-1, or limits.conf for logins.",
@@ -68,7 +69,18 @@ func (h *host) checkLimits() {
 	if h.OpenFiles >= 0 && h.OpenFiles < enoughFiles {
 		h.Findings.addf(warning, "limits", "Raise the hard limit to 65536 or more: LimitNOFILE for slurmd, docker run --ulimit nofile=65536, or limits.conf for logins.",
 			"only %d files may be open, which a large job exceeds", h.OpenFiles)
+	} else if soft, err := softFileLimit(ctx); err == nil && soft < enoughFiles {
+		h.Findings.addf(note, "limits", "Run ulimit -n hard where the job starts.", "the soft limit on open files is %d, which a large job exceeds unless its program raises it", soft)
 	}
+}
+
+// softFileLimit asks a child, since Go has raised this process's own.
+func softFileLimit(ctx context.Context) (int, error) {
+	output, err := exec.CommandContext(ctx, "sh", "-c", "ulimit -S -n").Output()
+	if err != nil {
+		return 0, err
+	}
+	return strconv.Atoi(strings.TrimSpace(string(output)))
 }
 
 // mayLockAnyAmount reports CAP_IPC_LOCK, which counts only outside user namespaces.
