@@ -101,18 +101,20 @@ func (f *Fabric) newNIC(d *verbs.Device, port int, term settings.Term) (*NIC, er
 
 func reliable(link verbs.LinkLayer) bool { return link == verbs.InfiniBand || link == verbs.Ethernet }
 
-// chooseGID takes what NCCL takes: the first entry that is all that the settings ask for.
-// Without one NCCL stays on index 0, which routers do not forward, and Keel takes the next best.
+// chooseGID takes what NCCL takes: the first entry of the wanted family and range, and if
+// possible version. Without one NCCL stays on a link-local entry, which routers do not
+// forward, and Keel takes the next best.
 func chooseGID(ib *settings.IB, link verbs.LinkLayer, table []verbs.GID) (verbs.GID, error) {
 	policy := verbs.GIDPolicy{Index: ib.GIDIndex, FLIDIndex: ib.FLIDIndex, IPv6: ib.Family == settings.IPv6, Range: ib.Range, Version: ib.RoCEVersion}
-	first := slices.IndexFunc(table, func(g verbs.GID) bool {
+	wanted := slices.DeleteFunc(slices.Clone(table), func(g verbs.GID) bool {
 		ip := g.IP()
-		return g.Version == policy.Version && ip.Is6() == policy.IPv6 && (ip.Is4() || !ip.IsLinkLocalUnicast()) && (!ib.Range.IsValid() || ib.Range.Contains(ip))
+		return ip.Is6() != policy.IPv6 || ip.Is6() && ip.IsLinkLocalUnicast() || ib.Range.IsValid() && !ib.Range.Contains(ip)
 	})
-	if link == verbs.Ethernet && ib.GIDIndex == settings.Unset && first >= 0 {
-		return table[first], nil
+	if link != verbs.Ethernet || ib.GIDIndex != settings.Unset || len(wanted) == 0 {
+		return policy.Choose(link, table)
 	}
-	return policy.Choose(link, table)
+	ofVersion := slices.IndexFunc(wanted, func(g verbs.GID) bool { return g.Version == policy.Version })
+	return wanted[max(ofVersion, 0)], nil
 }
 
 // lookUp sets n.address. It needs n.mu.

@@ -138,10 +138,19 @@ func truth(n int) int {
 	return 1
 }
 
-// flag is on for any number but 0.
-func flag(to *bool) syntax {
-	return through(to, func(n *int) syntax { return number(n, "0 or 1", truth) }, func(n int) bool { return n == 1 })
+func onlyOne(n int) int {
+	if cInt(n) == 1 {
+		return 1
+	}
+	return 0
 }
+
+func switchOf(to *bool, effect func(int) int) syntax {
+	return through(to, func(n *int) syntax { return number(n, "0 or 1", effect) }, func(n int) bool { return n == 1 })
+}
+
+// flag is on for any number but 0, as most of NCCL's switches are.
+func flag(to *bool) syntax { return switchOf(to, truth) }
 
 // adaptiveRouting is left to the link by -2 alone: -1 turns it on.
 func adaptiveRouting(to *int) syntax {

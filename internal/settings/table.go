@@ -48,7 +48,7 @@ func (s *Settings) table() []Variable {
 		{"NCCL_IB_FIFO_TC", "-1", "The traffic class of credits. -1 follows the data.", optionalField(&ib.CreditTC, 8)},
 		{"NCCL_GIN_IB_TC", "-1", "The traffic class of one-sided traffic, in place of `NCCL_IB_TC`.", optionalField(&ib.OneSidedTC, 8)},
 		{"NCCL_IB_QPS_PER_CONNECTION", "1", "Queue pairs for each member NIC of a connection. The larger of the two ends' values applies. A connection has at most 64 in all, where NCCL allows 128.", bounded(&ib.QPs, 1, 64)},
-		{"NCCL_IB_SPLIT_DATA_ON_QPS", "0", "1 stripes each message over all queue pairs; 0 takes them in turn.", flag(&ib.SplitData)},
+		{"NCCL_IB_SPLIT_DATA_ON_QPS", "0", "1 stripes each message over all queue pairs; 0 takes them in turn.", switchOf(&ib.SplitData, onlyOne)},
 		{"NCCL_IB_ADAPTIVE_ROUTING", "-2", "1 sends large messages as a plain write followed by their completion. -2 does so on InfiniBand only.", adaptiveRouting(&ib.AdaptiveRouting)},
 		{"NCCL_IB_AR_THRESHOLD", "8192", "The size in bytes above which adaptive routing applies.", number(&ib.AdaptiveThreshold, "0 or more", threshold)},
 		{"NCCL_IB_PCI_RELAXED_ORDERING", "2", "1 or 2 registers payload with relaxed ordering where the NIC has it.", number(&ib.RelaxedOrdering, "0 to 2", relaxedOrdering)},
@@ -76,7 +76,7 @@ func (s *Settings) table() []Variable {
 		{"NCCL_NSOCKS_PERTHREAD", "-1", "See `NCCL_SOCKET_NTHREADS`. The sending end's values apply.", bounded(&so.PerThread, Unset, mostStreams)},
 		{"NCCL_SOCKET_MIN_TASKSIZE", "65536", "The smallest stripe in bytes.", bounded(&so.MinStripe, 1, most)},
 
-		{"NCCL_COLLNET_ENABLE", "0", "Keel has no CollNet table, so SHARP is lost. It warns if this is 1.", flag(&s.CollNet)},
+		{"NCCL_COLLNET_ENABLE", "0", "Keel has no CollNet table, so SHARP is lost. It warns if this is 1.", switchOf(&s.CollNet, onlyOne)},
 		{"NCCL_IB_DATA_DIRECT", "1", "Keel does not use the direct DMA path of ConnectX-8. It warns if this asks for it, or is unset and a NIC has it.", through(&ib.DataDirect, func(n *int) syntax { return bounded(n, 0, 2) }, func(n int) bool { return n > 0 })},
 		{"NCCL_GIN_TYPE", "-1", "NCCL's choice of GIN backend: 2 is a proxy, such as Keel, and 3 is driven by the GPU. Keel warns when it carries GIN in place of the latter, unless this is 2.", bounded(&s.GINType, Unset, most)},
 
