@@ -81,6 +81,8 @@ cudaError_t getDriverEntryPoint11(const char *name, void **function, unsigned lo
 std::string inSimulatedSysfs(std::string_view path) {
   constexpr std::string_view sys = "/sys";
   const char *root = getenv("SYSFS_PATH");
+  // Old releases know the module only by the name that it registers.
+  if (path == "/sys/kernel/mm/memory_peers/nv_mem/version") path = "/sys/module/nvidia_peermem/version";
   bool simulated = path.starts_with("/sys/class/infiniband/") || path.starts_with("/sys/module/nvidia_peermem/");
   return root && simulated ? root + std::string(path.substr(sys.size())) : std::string(path);
 }

@@ -85,3 +85,13 @@ CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpP
   });
   return CUDA_SUCCESS;
 }
+
+CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned) {
+  CUstream_st::of(stream).pushBrief([=] { wordAt<cuuint64_t>(address).store(value); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned flags) {
+  enqueue(stream, [=] { await(address, value, flags); });
+  return CUDA_SUCCESS;
+}

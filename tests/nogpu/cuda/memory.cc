@@ -245,3 +245,21 @@ cudaError_t cudaFree(void *pointer) {
 }
 
 cudaError_t cudaFreeHost(void *pointer) { return cudaFree(pointer); }
+
+// Releases before 2.32 use a pool whether or not the GPU has them. This one keeps nothing.
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t *pool, const cudaMemPoolProps *) {
+  *pool = nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void *) { return cudaSuccess; }
+
+cudaError_t cudaMemPoolDestroy(cudaMemPool_t) { return cudaSuccess; }
+
+cudaError_t cudaMallocFromPoolAsync(void **pointer, size_t size, cudaMemPool_t, cudaStream_t) { return cudaMalloc(pointer, size); }
+
+cudaError_t cudaFreeAsync(void *pointer, cudaStream_t stream) {
+  enqueue(stream, [pointer] { cudaFree(pointer); });
+  return cudaSuccess;
+}

@@ -120,6 +120,12 @@ cudaError_t cudaStreamGetCaptureInfo_v2(cudaStream_t stream, cudaStreamCaptureSt
   return cudaStreamIsCapturing(stream, status);
 }
 
+// The name before CUDA 12 and after it, when the later arguments differ.
+#undef cudaStreamGetCaptureInfo
+extern "C" cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *status) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
 // An event is its latest record. Whoever waits for it binds to the record that was made before the call.
 struct CUevent_st {
   std::mutex lock;

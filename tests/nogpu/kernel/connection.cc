@@ -14,7 +14,6 @@ struct Layout {
   Member buffers{"ncclConnInfo.buffs"};
   Member head{"ncclConnInfo.head"};
   Member tail{"ncclConnInfo.tail"};
-  Member flags{"ncclConnInfo.flags"};
   Member step{"ncclConnInfo.step"};
   Member simpleSlotSize{"ncclConnInfo.stepSize"};
   Member fifo{"ncclConnInfo.connFifo"};
@@ -29,8 +28,6 @@ const Layout &layout() {
   return instance;
 }
 
-// In a connection's flags: the NIC reaches GPU memory.
-constexpr uint64_t directNic = 4;
 // In an entry's mode: the slot lies in a pool that connections share, at the entry's offset.
 constexpr uint64_t pooled = 1;
 // In an entry's size: the proxy has finished sending it.
@@ -82,7 +79,7 @@ Connection::Connection(const Channel &channel, char *info, Pace pace)
     : info(info),
       pace(pace),
       slotSize(pace.protocol == simple ? layout().simpleSlotSize(info) : channel.slotSize(pace.protocol)),
-      inPlace(pace.registered && pace.protocol == simple && layout().flags(info) & directNic),
+      inPlace(pace.registered && pace.protocol == simple),
       step(*layout().step.in<uint64_t>(info)),
       head(layout().head.follow<uint64_t>(info)),
       tail(layout().tail.follow<uint64_t>(info)) {
