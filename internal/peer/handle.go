@@ -58,20 +58,24 @@ func codeAddr(a *netip.AddrPort, c *wire.Coder) {
 // Code implements [wire.Message], for what follows the magic and the version.
 func (h *Handle) Code(c *wire.Coder) {
 	wire.Int(c, &h.Transport)
-	h.Node.Code(c)
+	var addrs [handleAddrs]netip.AddrPort
+	copy(addrs[:], h.Addrs)
+	codeAddr(&addrs[0], c)
 	// A rank without Keel reads the handle as NCCL's own, whose socket transport has a count
 	// of sockets at bytes 40 to 43 and an index at byte 52. With zeros there it refuses the
 	// address. With anything else it may take itself for connected, or write out of bounds.
-	c.Array(h.Token[:1])
+	c.Array(h.Node[:15])
 	c.Array(make([]byte, 4))
-	c.Array(h.Token[1:9])
+	c.Array(h.Node[15:])
+	c.Array(h.Token[:7])
 	c.Array(make([]byte, 1))
-	c.Array(h.Token[9:])
-	var addrs [handleAddrs]netip.AddrPort
-	copy(addrs[:], h.Addrs)
-	for i := range addrs {
-		if codeAddr(&addrs[i], c); c.Reading() && addrs[i].Port() != 0 {
-			h.Addrs = append(h.Addrs, addrs[i])
+	c.Array(h.Token[7:])
+	for i := range addrs[1:] {
+		codeAddr(&addrs[1+i], c)
+	}
+	for _, a := range addrs {
+		if c.Reading() && a.Port() != 0 {
+			h.Addrs = append(h.Addrs, a)
 		}
 	}
 }
