@@ -36,6 +36,7 @@ type Context struct {
 	// to due, since only the caller may tell them.
 	finished, due transfers
 	spare         *transfer
+	allocated     int // transfers
 	// held counts the transfers and requests that the ledger has.
 	held int
 	mail mailbox

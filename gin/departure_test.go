@@ -48,8 +48,8 @@ func atOnce[T any](t *testing.T, scenarios map[string]T, test func(*testing.T, r
 	onEachRig(t, func(t *testing.T, r rig) {
 		r.env["NCCL_KEEL_SETUP_TIMEOUT"] = "30"
 		if r.nic != nil {
-r.nic.SetRetryDelay(time.Minute)
-}
+			r.nic.SetRetryDelay(time.Minute)
+		}
 		names := slices.Sorted(maps.Keys(scenarios))
 		make(world, len(names)).each(func(i int, _ *rank) error {
 			t.Run(names[i], func(t *testing.T) { test(t, r, scenarios[names[i]]) })

@@ -17,3 +17,6 @@ func (g *Group) Posted() (n uint32) {
 	}
 	return n
 }
+
+// ListenAddress returns where the rank takes connections.
+func (g *Group) ListenAddress() string { return g.in.Node.Self().Addrs[0].String() }

@@ -1,8 +1,10 @@
 package gin
 
 import (
+	"fmt"
 	"slices"
 
+	"keel/internal/cmem"
 	"keel/internal/gate"
 )
 
@@ -69,10 +71,12 @@ func (c *Context) post(o *operation) (*transfer, error) {
 	if err := o.check(c.group); err != nil {
 		return nil, &OpError{o.kind, o.rank, err}
 	}
-	t := c.spare
-	if t == nil {
-		t = new(transfer)
+	if c.spare == nil {
+		if err := c.addSpare(); err != nil {
+			return nil, &OpError{o.kind, o.rank, err}
+		}
 	}
+	t := c.spare
 	c.spare, t.operation = t.next, *o
 	c.count(1)
 	c.activity++
@@ -87,6 +91,20 @@ func (c *Context) post(o *operation) (*transfer, error) {
 		c.group.posted.Raise()
 	}
 	return t, nil
+}
+
+// addSpare allocates a transfer. Requests never wait, so they can pile up for a slow
+// peer, and Go would abort the process if its heap could not grow with them.
+func (c *Context) addSpare() error {
+	const unchecked, checkEvery = 4 * maxFragments, 256
+	if c.allocated >= unchecked && c.allocated%checkEvery == 0 {
+		if err := cmem.CheckRoom(cmem.HeapRoom); err != nil {
+			return fmt.Errorf("%d operations are unfinished, and no more fit: %w", c.allocated, err)
+		}
+	}
+	c.spare = new(transfer)
+	c.allocated++
+	return nil
 }
 
 // issue hands the gate as much of the parked transfers as there is room for, in order.

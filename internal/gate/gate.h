@@ -158,6 +158,7 @@ struct keel_op {
   struct keel_request r;
   struct keel_transfer t;
   uint64_t lane;
+  struct keel_op *behind;
 };
 
 struct keel_lane {

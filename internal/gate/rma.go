@@ -17,6 +17,7 @@ import "C"
 
 import (
 	"cmp"
+	"fmt"
 	"sync/atomic"
 	"unsafe"
 
@@ -71,7 +72,12 @@ type Op struct {
 	Request
 	Transfer
 	lane uint64
+	// Behind is for a transport that merges lanes: the next operation in its own order.
+	Behind *Op
 }
+
+// Lane returns the position of the operation's lane.
+func (o *Op) Lane() int { return int(o.lane) }
 
 // Next returns the lane's next operation, or nil.
 func (o *Op) Next() *Op { return (*Op)(unsafe.Pointer(o.next)) }
@@ -132,7 +138,7 @@ type Context struct {
 	Lanes []Lane
 
 	ledger *ledger.Ledger
-	pools  []*Op
+	ops    cmem.Backlog[Op]
 	causes map[uint32]error // of the failed lanes; the anchor's lock guards it
 }
 
@@ -158,13 +164,11 @@ func NewContext(l *ledger.Ledger, log logging.Func, team uint64, indices, ranks 
 }
 
 func (c *Context) grow() error {
-	const perPool = 256
-	pool, err := cmem.Make[Op](c.ledger, perPool)
+	pool, err := c.ops.Grow(c.ledger)
 	if err != nil {
-		return err
+		return fmt.Errorf("%d operations are unfinished, and no more fit: %w", c.Taken.Load()-c.Returned.Load(), err)
 	}
-	c.pools = append(c.pools, &pool[0])
-	for i := perPool - 1; i >= 0; i-- {
+	for i := len(pool) - 1; i >= 0; i-- {
 		c.addFree(&pool[i].Request)
 	}
 	return nil
@@ -172,9 +176,7 @@ func (c *Context) grow() error {
 
 // Free releases the gate and its requests.
 func (c *Context) Free() {
-	for _, pool := range c.pools {
-		cmem.Free(c.ledger, pool)
-	}
+	c.ops.Free(c.ledger)
 	cmem.Free(c.ledger, c.lanes)
 	c.release()
 	cmem.Free(c.ledger, c.RMA)

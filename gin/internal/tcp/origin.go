@@ -16,12 +16,6 @@ import (
 
 const batchSize = 64
 
-// entry is an operation on its way.
-type entry struct {
-	lane *gate.Lane
-	op   *gate.Op
-}
-
 // link is the stream to one target, which all of a context's lanes to it share.
 // The gate's lock guards it.
 type link struct {
@@ -29,10 +23,8 @@ type link struct {
 	handle peer.Handle
 	*stream
 	// unwatch is set by the goroutine that dials.
-	unwatch func()
-	// queue is the operations without a reply, of which the first written are in the stream.
-	queue                   []entry
-	written                 int
+	unwatch                 func()
+	queue                   queue
 	listed, waiting, closed bool
 }
 
@@ -56,7 +48,8 @@ type stream struct {
 }
 
 func (l *link) close() {
-	if l.closed, l.queue = true, nil; l.stream != nil {
+	l.closed, l.queue = true, queue{}
+	if l.stream != nil {
 		_ = l.conn.Close() // the descriptor is gone whatever this says
 	}
 }
@@ -66,7 +59,7 @@ func (c *Context) Handle(e gate.Event) {
 	for lane := c.Gate.Listed(); lane != nil; lane = c.Gate.Listed() {
 		l := c.links[int(lane.Index)%c.Ranks]
 		for ; lane.Waiting != nil; lane.Waiting = lane.Waiting.Next() {
-			l.queue = append(l.queue, entry{lane, lane.Waiting})
+			l.queue.push(lane.Waiting)
 			c.Tallies[l.peer].Ops++
 			c.Tallies[l.peer].Bytes += lane.Waiting.Size
 		}
@@ -76,14 +69,14 @@ func (c *Context) Handle(e gate.Event) {
 	}
 	c.busy = slices.DeleteFunc(c.busy, func(l *link) bool {
 		c.drive(l, e == gate.Poll)
-		l.listed = len(l.queue) > 0
+		l.listed = !l.queue.empty()
 		return !l.listed
 	})
 }
 
 // drive writes what the stream takes, and with read takes in the replies.
 func (c *Context) drive(l *link, read bool) {
-	if len(l.queue) == 0 {
+	if l.queue.empty() {
 		return
 	}
 	if l.stream == nil {
@@ -92,7 +85,7 @@ func (c *Context) drive(l *link, read bool) {
 	}
 	l.reading = read
 	switch err := l.exchange(); {
-	case err != nil && len(l.queue) > 0:
+	case err != nil && !l.queue.empty():
 		c.fail(l, err)
 	case len(l.out) > 0:
 		conn := l.conn
@@ -152,7 +145,7 @@ func (c *Context) witness(l *link, conn *sock.Conn) peer.Witness {
 			if status, _ := conn.Status(); status.Open {
 				streams = append(streams, status)
 			}
-			return streams, len(l.queue) > 0
+			return streams, !l.queue.empty()
 		},
 		Stranded: func(err error) { c.Locked(func() { c.fail(l, err) }) },
 	}
@@ -196,8 +189,11 @@ func (l *link) write(fd sock.FD) error {
 
 func (l *link) gather() {
 	l.out = l.spans[:0]
-	for i := 0; i < batchSize && l.written < len(l.queue); i, l.written = i+1, l.written+1 {
-		op, r := l.queue[l.written].op, &l.requests[i]
+	for i := range batchSize {
+		op, r := l.queue.write(), &l.requests[i]
+		if op == nil {
+			return
+		}
 		*r = request{kind: op.Kind, size: op.Size}
 		l.out = append(l.out, sock.SpanOf(cmem.BytesOf(r)))
 		if op.Size > 0 {
@@ -219,7 +215,7 @@ func localSpan(op *gate.Op) sock.Span {
 
 // read takes in the replies that have arrived.
 func (c *Context) read(l *link, fd sock.FD) error {
-	for len(l.queue) > 0 {
+	for !l.queue.empty() {
 		kept := copy(l.replies[:], l.staged)
 		l.in = [2]sock.Span{l.into, sock.SpanOf(l.replies[kept:])}
 		n, err := fd.Receive(sock.Advance(l.in[:], 0))
@@ -250,11 +246,11 @@ func (c *Context) digest(l *link) error {
 		}
 		var r reply
 		l.staged = l.staged[copy(cmem.BytesOf(&r), l.staged):]
-		switch sent := l.queue[:l.written]; {
-		case r.kind == replyDone && r.n <= uint64(len(sent)) && !slices.ContainsFunc(sent[:r.n], entry.fetches) && !l.writing(r.n):
+		switch q := &l.queue; {
+		case r.kind == replyDone && q.acknowledgeable(r.n) && !l.writing(r.n):
 			c.retire(l, int(r.n))
-		case r.kind == replyData && len(sent) > 0 && sent[0].fetches() && r.n == sent[0].op.Size:
-			l.into, l.getting = localSpan(sent[0].op), true
+		case r.kind == replyData && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size:
+			l.into, l.getting = localSpan(q.oldest), true
 		case r.kind == replyRefused:
 			return errs.Remote.Errorf("it refused an operation on memory that it has deregistered; see its log for why it stopped early")
 		default:
@@ -263,25 +259,15 @@ func (c *Context) digest(l *link) error {
 	}
 }
 
-func (e entry) fetches() bool { return e.op.Kind == gate.Get && e.op.Size > 0 }
-
 // writing reports whether the first n operations include all of a batch that is still
 // being written, which no honest target can have applied.
-func (l *link) writing(n uint64) bool { return len(l.out) > 0 && n == uint64(l.written) }
+func (l *link) writing(n uint64) bool { return len(l.out) > 0 && n == uint64(l.queue.written) }
 
+// retire takes operations off the queue before it finishes them, after which they are their caller's.
 func (c *Context) retire(l *link, n int) {
-	for done := l.queue[:n]; len(done) > 0; {
-		run := 1
-		for run < len(done) && done[run].lane == done[0].lane {
-			run++
-		}
-		c.Gate.Retire(done[0].lane, run)
-		done = done[run:]
-	}
-	// Moving the rest down keeps a steady flow from allocating.
-	if l.written -= n; len(l.queue) <= 16*batchSize {
-		l.queue = slices.Delete(l.queue, 0, n)
-	} else {
-		l.queue = l.queue[n:]
+	for n > 0 {
+		lane, run := l.queue.popRun(n)
+		c.Gate.Retire(&c.Gate.Lanes[lane], run)
+		n -= run
 	}
 }

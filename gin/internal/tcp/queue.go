@@ -1,0 +1,62 @@
+package tcp
+
+import "keel/internal/gate"
+
+// queue is a link's operations without a reply, oldest first. It is threaded through
+// them, so however long it grows it takes no memory of its own.
+type queue struct {
+	oldest, newest *gate.Op
+	// unwritten is the first that is not in the stream yet, and written counts those before it.
+	unwritten *gate.Op
+	written   int
+}
+
+func (q *queue) empty() bool { return q.oldest == nil }
+
+func (q *queue) push(op *gate.Op) {
+	op.Behind = nil
+	if q.empty() {
+		q.oldest = op
+	} else {
+		q.newest.Behind = op
+	}
+	q.newest = op
+	if q.unwritten == nil {
+		q.unwritten = op
+	}
+}
+
+// write returns the next operation for the stream, or nil.
+func (q *queue) write() *gate.Op {
+	op := q.unwritten
+	if op != nil {
+		q.unwritten = op.Behind
+		q.written++
+	}
+	return op
+}
+
+// acknowledgeable reports whether the first n are in the stream, and none awaits data.
+func (q *queue) acknowledgeable(n uint64) bool {
+	if n > uint64(q.written) {
+		return false
+	}
+	for op := q.oldest; n > 0; n-- {
+		if fetches(op) {
+			return false
+		}
+		op = op.Behind
+	}
+	return true
+}
+
+// popRun removes up to most written operations that share a lane, and at least one.
+func (q *queue) popRun(most int) (lane, n int) {
+	for lane = q.oldest.Lane(); n < most && q.oldest.Lane() == lane; n++ {
+		q.oldest = q.oldest.Behind
+	}
+	q.written -= n
+	return lane, n
+}
+
+func fetches(op *gate.Op) bool { return op.Kind == gate.Get && op.Size > 0 }
