@@ -60,7 +60,8 @@ func (m *mailbox) invite(r *run, peer int) {
 func (m *mailbox) step(r *run, peer int, failure error) bool {
 	l, b := &m.legs[peer], &m.boxes[peer]
 	// The order matters. A descriptor counts only if no cancellation came before it,
-	// a cancellation only if no notice did, and a departure only if neither did.
+	// a cancellation only if no notice did, and a departure or a failure only if neither did.
+	broken := m.context.gate.Lane(0, peer).Failed() || failure != nil
 	left := m.context.group.presence.Left(peer)
 	ready := b.marks[markReady].Load() >= r.number
 	cancelled := b.marks[markCancelled].Load() >= r.number
@@ -69,7 +70,7 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		l.moving = false
 		m.moving--
 	}
-	if l.err == nil && (!heard || !l.notified) && m.context.group.Err() != nil {
+	if l.err == nil && broken && (!heard || !l.notified) {
 		l.err = cmp.Or(m.context.gate.Gate.Cause(peer), failure)
 	}
 	if left && l.err == nil && !heard && !cancelled {

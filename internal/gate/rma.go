@@ -104,7 +104,7 @@ type Lane struct {
 }
 
 // Failed reports whether the lane has failed.
-func (l *Lane) Failed() bool { return l.status != 0 }
+func (l *Lane) Failed() bool { return atomic.LoadUint32(&l.status) != 0 }
 
 // RMA is the gate of a context object. Its address is NCCL's context.
 //
@@ -230,7 +230,8 @@ func (c *Context) FailLane(l *Lane, err error, quiet bool) {
 	c.causes[l.Index], a.first = err, cmp.Or(a.first, err)
 	a.mu.Unlock()
 	class := errs.ClassOf(err)
-	if l.status = uint32(class); !quiet {
+	atomic.StoreUint32(&l.status, uint32(class))
+	if !quiet {
 		c.faulted.Store(1)
 		a.Announce()
 	}

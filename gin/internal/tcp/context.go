@@ -2,6 +2,7 @@ package tcp
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"time"
 
@@ -102,6 +103,17 @@ func (c *Context) arrive(s peer.Stream) {
 		// The origin learns of any failure from the stream's end, but not of its cause.
 		if err := c.domain.serve(s.Conn, &c.shunned[s.Label]); sock.Local(err) {
 			c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Gate.Anchor().Name(), s.Label, s.Remote.Addr(), err)
+			c.giveUp(int(s.Label), fmt.Errorf("serving rank %d failed on this host: %w; see dmesg", s.Label, err))
+		}
+	})
+}
+
+// giveUp fails the lanes to a rank that this one can no longer serve, so that an exchange
+// with it does not wait for what cannot arrive.
+func (c *Context) giveUp(rank int, err error) {
+	c.Locked(func() {
+		if c.links[rank] != nil {
+			c.Halt(c.Lane(0, rank), err, true)
 		}
 	})
 }
