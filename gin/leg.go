@@ -2,8 +2,11 @@ package gin
 
 import (
 	"cmp"
+	"errors"
+	"time"
 	"unsafe"
 
+	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/gate"
@@ -11,8 +14,9 @@ import (
 
 // leg is how far an exchange has got with one peer. mailbox.go describes the protocol.
 type leg struct {
-	pending int // operations
-	err     error
+	pending  int // operations
+	err      error
+	failedAt clock.Instant
 
 	invited, served, moving, notified, warned bool
 }
@@ -77,6 +81,8 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		l.err = m.context.group.fail(peer, gone("without finishing an alltoall with %s", m.context.group))
 	}
 	switch {
+	case l.err != nil && m.awaitReason(peer):
+		return false
 	case l.err != nil:
 		// The peer cannot be told through the mailbox, so it hears through the group.
 		// Cutting the way to it also keeps it from the buffers.
@@ -105,6 +111,23 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		r.fail(cancelledBy(peer))
 	}
 	return true
+}
+
+// awaitReason reports whether a leg that has failed is to wait a little for the cause. A peer
+// gives this rank up when the group fails there, and that can overtake the news of the culprit.
+func (m *mailbox) awaitReason(peer int) bool {
+	const patience = 250 * time.Millisecond
+	g, l := m.context.group, &m.legs[peer]
+	if errs.ClassOf(l.err) != errs.Remote {
+		return false
+	}
+	if failure, ok := errors.AsType[*RankError](g.Err()); ok && failure.Rank != peer && failure.Rank != g.rank {
+		l.err = failure
+	}
+	if l.failedAt == 0 {
+		l.failedAt = clock.Now()
+	}
+	return g.Err() == nil && !g.presence.Left(peer) && clock.Since(l.failedAt) < patience
 }
 
 func cancelledBy(peer int) error {
