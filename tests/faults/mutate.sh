@@ -2,7 +2,7 @@
 # Shows that the tests of failure can fail. It breaks the product in one place at a time,
 # in an overlay that leaves the tree as it is, and expects a test to say so.
 #
-#   tests/faults/mutate.sh [REGEXP]   only the mutants whose file matches
+#   tests/faults/mutate.sh [REGEXP]   only the mutants whose file or tests match
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$(mktemp -d)
@@ -11,10 +11,10 @@ survivors=0 only=${1:-.}
 
 # spoil FILE TEXT REPLACEMENT writes the mutant under $work, or returns 1 if it is not selected.
 spoil() {
-  [[ $1 =~ $only ]] || return 1
+  [[ "$1 ${5:-}" =~ $only ]] || return 1
   local source
   source=$(<"$1")
-  [[ $source == *"$2"* ]] || { echo "$1 no longer has: $2" >&2 && exit 2; }
+  [[ $source == *"$2"* ]] || { echo "$1 no longer has: $2" >&2 && survivors=$((survivors + 1)) && return 1; }
   mkdir -p "$work/$(dirname "$1")"
   printf '%s\n' "${source/"$2"/"$3"}" >"$work/$1"
 }
@@ -73,9 +73,9 @@ mutant gin/collective.go $'c.swap(round, nil); err != nil {\n\t\t\tgoto out' 'c.
   gin TestSuccessAndFailureLeave/barrier '[0-9]+ requests are still posted'
 mutant gin/failure.go 'errs.Join(mine, err)' 'errs.Join(err, mine)' gin TestTheFirstError 'got '
 mutant gin/alltoall.go ', err), a.detach())' ', err))' gin TestAStepThatFailsHalfway 'after [a-z]+ [0-9]+ failed'
-mutant gin/progress.go 'return &OpError{kind, rank, err}' 'return &OpError{t.kind, t.rank, err}' gin TestACallbackMayFreeOrReuse 'the error is'
+mutant gin/progress.go 'return &OpError{end.kind, end.rank, err}' 'return &OpError{c.spare.kind, c.spare.rank, err}' gin TestACallbackMayFreeOrReuse 'the error is|nil pointer'
 mutant gin/progress.go 'c.count(-1)' 'if err == nil { c.count(-1) }' gin TestAPostThatFails '[0-9]+ descriptors and'
-mutant gin/progress.go 'c.count(-1)' 'if c.peers[rank].unfinished == 1 { c.count(-1) }' gin TestARequestCountsItsOwn/simulated 'puts took up to'
+mutant gin/progress.go 'c.count(-1)' 'if c.peers[end.rank].unfinished == 1 { c.count(-1) }' gin TestARequestCountsItsOwn/simulated 'puts took up to'
 
 # The sweeps themselves: with injection off they have no points, and they let no failure be swallowed.
 for sweep in FaultSweep/tcp/net FaultSweep/tables/net/tcp PanicSweep KillSweep PauseSweep AbortSweep; do
@@ -88,6 +88,15 @@ mutant verbs/cq.go 'return status("ibv_destroy_cq", C.keel_ibv_destroy_cq(ibv, c
 # Events, and a recovery that cannot leave its own NICs.
 mutant gin/internal/rdma/fault.go 'e.Kind == verbs.QPFailed && e.Fatal' 'false' tests/conformance TestFailedQueueEnds/QPFatal 'no result in time'
 mutant ncclnet/internal/rdma/watch.go ', flushFailed:' ', flushFailed && false:' tests/conformance TestFailedFlushQueue/QPFatal 'no result in time'
+mutant ncclnet/internal/rdma/choose.go 'others = append(others, c)' '' tests/recovery TestRandomSchedules 'waited .* for the stream'
+
+# One small object for each 32 receives.
+mutant ncclnet/internal/rdma/receive.go 'func (r *Receiver) refill(index int) bool {' \
+  $'var garbage *[4]int\nfunc (r *Receiver) refill(index int) bool { garbage = new([4]int)' \
+  tests/conformance TestDataPathAllocatesNothing/sim 'allocated objects'
+# One for each batch of sends, in the real library.
+mutant ncclnet/internal/rdma/send.go 'func (s *Sender) submit() {' $'var garbage *[4]int\nfunc (s *Sender) submit() { garbage = new([4]int)' \
+  tests/guest TestTrafficDoesNotAllocate/verbs 'no run had fewer than'
 
 # The C code.
 wrong='no result in time|nccl[A-Za-z]*(Error|Usage|Argument)|byte [0-9]+|want'

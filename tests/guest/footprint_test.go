@@ -26,7 +26,8 @@ func least(t *testing.T, name string, bound float64, scenario string, env ...str
 // Over its memory limit the runtime collects after every few kB, and gctrace shows when.
 func TestTrafficDoesNotAllocate(t *testing.T) {
 	// A collection empties the allocator's caches, so that nearly any allocation starts the next.
-	const enough = " ms=0 at_least=4K"
+	// The run must last long enough for several.
+	const enough = " ms=50 at_least=4K"
 	eager := []string{"GOMEMLIMIT=1", "GODEBUG=gctrace=1"}
 	onEachWire(t, func(t *testing.T, wire ...string) {
 		env := append(wire, eager...)
