@@ -68,20 +68,27 @@ func (n *Node) patrol() {
 			watches = append(watches, w)
 		}
 		n.mu.Unlock()
+		// While nothing is on its way, nothing can have been retried twice before this.
+		least := twoRetries
 		for _, s := range sessions {
-			s.inspect(false)
+			if s.inspect(false) {
+				least = quickestPatrol
+			}
 		}
 		for _, w := range watches {
 			var awaited bool
 			streams, awaited = w.streams(streams)
 			for _, s := range streams {
+				if s.Queued || awaited {
+					least = quickestPatrol
+				}
 				if stalled(s, awaited) {
 					w.process.probeRoute(s.Remote)
 				}
 			}
 		}
 		period := min(time.Duration(len(sessions)+len(watches))*patrolPerSocket, n.settings.PeerTimeout/6)
-		timer.Reset(max(period, quickestPatrol))
+		timer.Reset(max(period, least))
 		clear(sessions)
 		clear(watches)
 		sessions, watches = sessions[:0], watches[:0]

@@ -52,12 +52,12 @@ func (s *session) engaged() bool {
 }
 
 // inspect starts a search if every link is silent. In a hurry, a link is silent as soon
-// as an acknowledgement is late.
-func (s *session) inspect(hurry bool) {
+// as an acknowledgement is late. It reports whether one is still awaited.
+func (s *session) inspect(hurry bool) (awaiting bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.searching || len(s.links) == 0 {
-		return
+		return false
 	}
 	lead := s.node.settings.PeerTimeout
 	for _, l := range s.links {
@@ -65,11 +65,12 @@ func (s *session) inspect(hurry bool) {
 		asking, silent := unansweredFor(status, l.keepAlive)
 		if !silent && (!hurry || !status.Queued || status.Quiet < twoRetries/3) {
 			s.dropSilentLinks()
-			return
+			return status.Queued
 		}
 		lead = min(lead, asking)
 	}
 	s.doubt(errUnanswered, lead)
+	return false
 }
 
 // dropSilentLinks needs s.mu, and a link that works. Their readers remove them.

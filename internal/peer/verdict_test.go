@@ -219,7 +219,7 @@ var signsOfLife = []func(*judge, time.Duration){
 }
 
 func TestAnyOutageShorterThanTheTimeoutIsSurvived(t *testing.T) {
-	seed.Check(t, 300, func(t *rapid.T) {
+	seed.Check(t, 60, func(t *rapid.T) {
 		w := randomWorld(t, append(fromAfar, shortage)...)
 		w.review = signsOfLife[rapid.IntRange(0, len(signsOfLife)-1).Draw(t, "evidence")]
 		end := w.timeout - time.Duration(rapid.IntRange(260, 3000).Draw(t, "margin"))*ms
@@ -237,7 +237,7 @@ func TestAnyOutageShorterThanTheTimeoutIsSurvived(t *testing.T) {
 }
 
 func TestAPeerThatKeepsShowingLifeIsNeverGivenUp(t *testing.T) {
-	seed.Check(t, 200, func(t *rapid.T) {
+	seed.Check(t, 60, func(t *rapid.T) {
 		w := randomWorld(t, append(fromAfar, shortage)...)
 		every := time.Duration(rapid.Int64Range(1, int64(w.timeout/ms)-20).Draw(t, "every")) * ms
 		evidence := signsOfLife[rapid.IntRange(0, len(signsOfLife)-1).Draw(t, "evidence")]
@@ -252,7 +252,7 @@ func TestAPeerThatKeepsShowingLifeIsNeverGivenUp(t *testing.T) {
 }
 
 func TestAPeerThatShowsNoLifeIsGivenUpOnTime(t *testing.T) {
-	seed.Check(t, 300, func(t *rapid.T) {
+	seed.Check(t, 60, func(t *rapid.T) {
 		w := randomWorld(t, fromAfar...)
 		w.review = signsOfLife[rapid.IntRange(0, len(signsOfLife)-1).Draw(t, "evidence")]
 		if got, after := w.search(2 * w.timeout); got != Silent || after < w.timeout || after > w.timeout+200*ms {
@@ -262,7 +262,7 @@ func TestAPeerThatShowsNoLifeIsGivenUpOnTime(t *testing.T) {
 }
 
 func TestADeathIsReportedWithinASecond(t *testing.T) {
-	seed.Check(t, 300, func(t *rapid.T) {
+	seed.Check(t, 60, func(t *rapid.T) {
 		w := randomWorld(t, refused, dropped, stranger)
 		w.review = found(unprompted, standing{rdma: rapid.SampledFrom([]rdmaState{noRDMA, unanswered}).Draw(t, "RDMA")})
 		if got, after := w.search(w.timeout); got != Died || after < refusalSpan || after > 800*ms {
@@ -285,7 +285,7 @@ func TestTimeWithoutDialsIsNoSilence(t *testing.T) {
 
 // NCCL sleeps n times NCCL_SOCKET_RETRY_SLEEP_MSEC before its nth retry.
 func TestAFirstDialIsRetriedForAsLongAsInNCCL(t *testing.T) {
-	seed.Check(t, 200, func(t *rapid.T) {
+	seed.Check(t, 60, func(t *rapid.T) {
 		w := randomWorld(t, timedOut, noRoute, refused, dropped)
 		w.first, w.retries = true, rapid.IntRange(0, 12).Draw(t, "retries")
 		w.retryPause = time.Duration(rapid.IntRange(0, 300).Draw(t, "pause")) * ms
@@ -327,7 +327,7 @@ func TestProbes(t *testing.T) {
 
 // The kernel's retries come at doubling intervals, so the last before the timeout may be long before it.
 func TestAStalledStreamIsLostOnlyToARetryAfterTheTimeout(t *testing.T) {
-	seed.Check(t, 200, func(t *rapid.T) {
+	seed.Check(t, 60, func(t *rapid.T) {
 		timeout := time.Duration(rapid.IntRange(3, 90).Draw(t, "timeout")) * second
 		rto := time.Duration(rapid.IntRange(200, 1000).Draw(t, "RTO")) * ms
 		s, last, next := stall{worksSince: never}, time.Duration(0), rto

@@ -109,7 +109,7 @@ func (c *Comm) Start(t Transport) {
 // withObstacle adds to the failure of a set-up what its dial was meeting.
 func (c *Comm) withObstacle(err error) error {
 	if obstacle := c.Channel.Obstacle(); obstacle != nil && !c.ready.Load() && c.Channel.Ended() == nil && errs.ClassOf(err) == errs.Remote {
-		return errs.Remote.Errorf("%w (%v)", err, obstacle) //nolint:errorlint // it is no cause
+		return errs.Remote.Errorf("%w (%v)", err, obstacle)
 	}
 	return err
 }
