@@ -127,6 +127,7 @@ struct keel_net {
   uint32_t position, done_position, filled, flushes;
   struct keel_message *flush, *filling[KEEL_GROUP];
   struct keel_group groups[KEEL_WINDOW];
+  bool truncates;
 };
 
 // One-sided.

@@ -202,8 +202,10 @@ INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data,
     return KEEL_OK;
   }
   uint32_t room = credit_of(c, i)->size;
-  if (truncate && size > room) size = room;
-  if (RARELY(size > room)) return keel_refuse(&c->head, KEEL_OVERSIZE, size, room, 0);
+  if (RARELY(size > room)) {
+    if (!truncate && !c->truncates) return keel_refuse(&c->head, KEEL_OVERSIZE, size, room, 0);
+    size = room;
+  }
   *request = c->filling[i] = new_message(c, KEEL_SEND, data, size, tag, region);
   if ((filled |= 1u << i) + 1 != 1u << width) {
     STORE(c->filled, filled);

@@ -164,6 +164,8 @@ type Net struct {
 	Flush   *Message
 	filling [MaxGroup]*Message
 	groups  [MaxGroups]Group
+	// Truncates, set before first use, cuts a send on verbs down to its receive.
+	Truncates bool
 }
 
 var (

@@ -59,6 +59,7 @@ type Settings struct {
 	RecoveryTimeout time.Duration
 	FailbackDelay   time.Duration
 	ErrorDelay      time.Duration
+	Truncate        bool
 	Stat            bool
 	StuckAfter      time.Duration
 	Sysfs           string

@@ -29,6 +29,7 @@ func (s *Settings) table() []Variable {
 		{"NCCL_KEEL_RECOVERY_TIMEOUT", "60", "How long a verbs connection may be without a working path before it fails. 0 turns recovery off. Unless it is set, it is never shorter than the NIC's own retries.", seconds(&s.RecoveryTimeout, 0)},
 		{"NCCL_KEEL_FAILBACK_DELAY", "10", "How long a port must have been up before traffic returns to it. Doubles with each flap, up to 64 times.", seconds(&s.FailbackDelay, 0.01)},
 		{"NCCL_KEEL_ERROR_DELAY", "0", "How long to withhold from NCCL the error for a peer that has died, aborted or left, so that `ncclCommShrink` can run. The loss is logged at once.", seconds(&s.ErrorDelay, 0)},
+		{"NCCL_KEEL_TRUNCATE", "0", "1 cuts a send on verbs down to the size of its receive, as NCCL's own transport does. 0 makes it an error, since it usually means that ranks disagree. The sending end's value applies.", ownFlag(&s.Truncate)},
 		{"NCCL_KEEL_STAT", "1", "Answers `keel stat` on a local socket that only the same user and root may read.", ownFlag(&s.Stat)},
 		{"NCCL_KEEL_STUCK_AFTER", "120", "A connection whose oldest request has been pending this long logs one warning. 0 turns that off.", seconds(&s.StuckAfter, 0)},
 

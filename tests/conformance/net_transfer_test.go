@@ -312,6 +312,18 @@ func TestOversizeSend(t *testing.T) {
 	})
 }
 
+func TestOversizeSendMayBeTruncated(t *testing.T) {
+	on{newest: true, verbs: true, rig: settings("NCCL_KEEL_TRUNCATE=1")}.net(t, func(s suite) {
+		link := s.Link(s.table)
+		from, target := link.Send.Memory(1001, harness.Host), link.Recv.Memory(4096, harness.Host)
+		s.Must(from.Fill(1))
+		size := must(link.Transfer(from.Span, target.Slice(0, 1000)))(s)
+		s.assert(size == 1000, "received %d bytes", size)
+		s.Must(target.Slice(0, 1000).Check(1))
+		s.Must(target.From(1000).Check(harness.Blank))
+	})
+}
+
 func TestTooManyBuffers(t *testing.T) {
 	on{}.net(t, func(s suite) {
 		link := s.Link(s.table)

@@ -79,7 +79,7 @@ func New(in *core.Instance, d *core.Device, kind gate.Kind, ch *peer.Channel) (*
 	c := &Comm{Instance: in, Device: d, Kind: kind, Gate: g, Channel: ch, anchor: g.Anchor(), Regions: map[*gate.Region]*Region{}}
 	c.Tasks = task.Group{Ledger: in.Ledger, Panicked: c.Fail}
 	c.Route.Store(&Route{NIC: d.Name, State: "connecting"})
-	g.MaxSize = uint32(d.MaxMessage)
+	g.MaxSize, g.Truncates = uint32(d.MaxMessage), in.Settings.Truncate
 	c.anchor.Name = c.String
 	return c, nil
 }
