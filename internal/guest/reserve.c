@@ -1,9 +1,11 @@
-// Keeps the Go runtime going in a process that has used up its address space, as under ulimit -v.
+// Keeps the Go runtime going in a process whose address space is limited, as by ulimit -v.
 //
 // The runtime starts threads and maps memory whenever it sees fit, and aborts the process if it
-// cannot. So some addresses are set aside at load, and given up share by share as it needs them.
+// cannot. So some addresses are set aside at load. Under a limit, as many are given up as the
+// runtime is about to take, so that it neither fails nor uses up what the host has to spare.
 // The linker sends this library's calls of mmap and pthread_create here, and not the host's.
-#include <errno.h>
+#include "reserve.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -11,48 +13,49 @@
 #include <sys/resource.h>
 
 enum {
+  GRAIN = 64 << 10, // a multiple of every page size
   // This is what glibc gives a thread where ulimit -s is unlimited. The usual size is 8 MiB.
   STACK = 2 << 20,
-  // The rest is for the stack's guard page, and for what libc allocates for a thread.
-  SHARE = STACK + (256 << 10),
-  // Half of them for threads, and half for the 64 MiB by which the runtime extends its heap.
-  SHARES = 64,
+  // For the stack's guard page, and for what libc allocates for a thread.
+  THREAD_EXTRA = 2 * GRAIN,
+  // Enough for 40 threads, and for the 64 MiB by which the runtime extends its heap.
+  RESERVE = 160 << 20,
 };
 
 void *__real_mmap(void *address, size_t size, int protection, int flags, int fd, off_t offset);
 int __real_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument);
 
+// The store to bytes_left publishes reserve, whose first so many bytes are still mapped.
 static char *reserve;
-static atomic_int shares_left;
+static atomic_size_t bytes_left;
 
-// This runs before the constructor that starts Go. It takes addresses, and no memory.
-__attribute__((constructor(101))) static void set_aside(void) {
-  reserve = __real_mmap(NULL, SHARES * SHARE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (reserve != MAP_FAILED) shares_left = SHARES;
+void keel_set_addresses_aside(void) {
+  reserve = __real_mmap(NULL, RESERVE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (reserve != MAP_FAILED) bytes_left = RESERVE;
 }
 
-static bool give_up_share(void) {
-  int share = --shares_left;
-  return share >= 0 && munmap(reserve + share * SHARE, SHARE) == 0;
+static bool space_is_limited(void) {
+  struct rlimit space;
+  return getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY;
+}
+
+// Does nothing if less is left.
+static void give_up(size_t size) {
+  size = (size + GRAIN - 1) / GRAIN * GRAIN;
+  size_t left = bytes_left;
+  while (size <= left && !atomic_compare_exchange_weak(&bytes_left, &left, left - size)) continue;
+  if (size <= left) munmap(reserve + left - size, size);
 }
 
 void *__wrap_mmap(void *address, size_t size, int protection, int flags, int fd, off_t offset) {
-  void *mapped = __real_mmap(address, size, protection, flags, fd, offset);
-  bool was_short = false;
-  while (mapped == MAP_FAILED && errno == ENOMEM && give_up_share()) {
-    was_short = true;
-    mapped = __real_mmap(address, size, protection, flags, fd, offset);
-  }
-  // The mapping has also taken whatever the host had to spare.
-  if (was_short) give_up_share();
-  return mapped;
+  // A fixed mapping replaces one that the runtime has made before.
+  if (!(flags & MAP_FIXED) && space_is_limited()) give_up(size);
+  return __real_mmap(address, size, protection, flags, fd, offset);
 }
 
-// Under any limit a stack comes out of the reserve, so that it takes nothing from the host.
 int __wrap_pthread_create(pthread_t *thread, pthread_attr_t *attributes, void *(*run)(void *), void *argument) {
-  struct rlimit space;
-  if (attributes && getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
-    give_up_share();
+  if (attributes && space_is_limited()) {
+    give_up(STACK + THREAD_EXTRA);
     pthread_attr_setstacksize(attributes, STACK);
   }
   return __real_pthread_create(thread, attributes, run, argument);

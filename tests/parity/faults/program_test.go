@@ -43,6 +43,10 @@ func (r *run) environment() []string {
 		fmt.Sprint("NCCL_KEEL_SETUP_TIMEOUT=", r.setupTimeout().Seconds()),
 		"NCCL_KEEL_FAILBACK_DELAY=1",
 	}
+	if r.under(littleMemory) {
+		// As is usual under ulimit -v. Otherwise glibc takes 64 MiB of addresses for each thread, while they last.
+		env = append(env, "MALLOC_ARENA_MAX=2")
+	}
 	if *debugLog {
 		env = append(env, "NCCL_DEBUG=INFO")
 	}
