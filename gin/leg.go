@@ -74,7 +74,8 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 		l.moving = false
 		m.moving--
 	}
-	if l.err == nil && broken && (!heard || !l.notified) {
+	// A peer that has given this rank up takes no notice any more, and a NIC would go on retrying it.
+	if l.err == nil && (broken && (!heard || !l.notified) || failure != nil && l.pending > 0) {
 		l.err = cmp.Or(m.context.gate.Gate.Cause(peer), failure)
 	}
 	if left && l.err == nil && !heard && !cancelled {
