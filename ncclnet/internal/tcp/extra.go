@@ -62,6 +62,7 @@ func (s *Sender) openExtras(ctx context.Context, main netip.AddrPort) {
 		opening, opened := context.WithCancel(ctx)
 		s.Tasks.Go(func() {
 			defer opened()
+			defer task.Recover(s.Fail) // before the connection is handed over
 			if err := s.resize(ctx, n); err != nil && ctx.Err() == nil && s.Channel.Ended() == nil {
 				s.Log.Warnf("%s: going on with fewer than the %d TCP streams that NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for: %v", s, n, err)
 			}
