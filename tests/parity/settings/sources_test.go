@@ -72,7 +72,7 @@ func (d dice) confFile() string {
 // The command has a reader of its own, since it does not load NCCL.
 func TestCommandReadsNCCLConf(t *testing.T) {
 	command := filepath.Join(t.TempDir(), "keel")
-	run(t, "go", "build", "-buildvcs=false", "-o", command, "keel/cmd/keel")
+	run(t, "go", "build", "-trimpath", "-buildvcs=false", "-o", command, "keel/cmd/keel")
 	generate(t, 20, func(t *testing.T, d dice) {
 		text := d.confFile()
 		env := []string{"NCCL_CONF_FILE=" + writeFile(t, "nccl.conf", text)}
