@@ -12,6 +12,7 @@ import (
 	"keel/internal/fabric"
 	"keel/internal/ledger"
 	"keel/internal/logging"
+	"keel/internal/mem"
 	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/sock"
@@ -29,6 +30,7 @@ type Instance struct {
 	Transport settings.Transport
 	// Fabric is nil on TCP.
 	Fabric  *fabric.Fabric
+	Memory  *mem.Registry
 	Node    *peer.Node
 	Monitor *stat.Monitor
 
@@ -56,6 +58,7 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 		return nil, err
 	}
 	in := &Instance{Settings: s, Ledger: l, Log: log, Transport: settings.TCP}
+	in.Memory = mem.NewRegistry(l, s.IB.RelaxedOrdering != 0)
 	defer in.undo.OnError(&err)
 	if s.Transport != settings.TCP && !s.IB.Disable {
 		f := fabric.Open(s, l, log)
