@@ -22,6 +22,14 @@ type Config struct {
 	Peermem bool
 	// MaxRegistered, unless 0, is how many bytes may be registered before ENOMEM.
 	MaxRegistered uint64
+	// MaxPinned is the argument of [NIC.LimitPinned].
+	MaxPinned int
+	// ControlDelay is how long each control call takes: see [NIC.DelayCalls].
+	ControlDelay time.Duration
+	// ResolveTimeout, unless 0, makes RTR on RoCE look for its neighbour, as the kernel does. If
+	// that is on another network, or either port does not carry, the call sleeps for this long and
+	// gives ETIMEDOUT. Linux waits for a second.
+	ResolveTimeout time.Duration
 	// Sysfs is an empty directory in which to make up a sysfs tree, or "" for none. One
 	// that holds a tree already is used as it is, which saves milliseconds.
 	Sysfs string
@@ -37,6 +45,8 @@ type Config struct {
 type Device struct {
 	Name string // "sim<i>"
 	GUID uint64 // a distinct one
+	// Provider is whose quirks it has.
+	Provider Provider
 	// PCI is its directory below devices/ in sysfs, such as
 	// "pci0000:00/0000:00:01.0/0000:01:00.0". By default each has its own root port.
 	PCI   string
@@ -73,7 +83,7 @@ type Port struct {
 	LID        uint16 // a distinct one on InfiniBand, 0 on RoCE
 	MTU        int    // 4096
 	Speed      int    // Mbit/s: 100000
-	MaxMessage uint32 // 1 GiB
+	MaxMessage uint32 // 1 GiB, or the provider's
 	// GIDs is the start of a table of 32. By default index 0 is link-local, and on
 	// RoCE index 1 is 10.<Network>.<i>.<port>; both are v2.
 	GIDs []GID
@@ -105,9 +115,13 @@ func Default() Config { return Config{Devices: make([]Device, 2)} }
 
 // Unordered returns c with every device [Device.Unordered].
 func (c Config) Unordered() Config {
+	return c.eachDevice(func(d *Device) { d.Unordered = true })
+}
+
+func (c Config) eachDevice(change func(*Device)) Config {
 	c.Devices = slices.Clone(c.Devices)
 	for i := range c.Devices {
-		c.Devices[i].Unordered = true
+		change(&c.Devices[i])
 	}
 	return c
 }
@@ -135,6 +149,8 @@ func (n *NIC) Configure(c Config) error {
 	}
 	n.SetMode(c.Seed, c.MaxDelay)
 	n.SetRetryDelay(cmp.Or(c.RetryDelay, 50*time.Millisecond))
+	n.DelayCalls("", c.ControlDelay)
+	n.LimitPinned(c.MaxPinned)
 	n.Reset()
 	return nil
 }
@@ -155,6 +171,7 @@ func (c Config) layOut() (topology C.struct_simnic_topology, devices []C.struct_
 		}
 	}
 	topology = C.struct_simnic_topology{devices: C.int(len(devices)), peermem: C.bool(c.Peermem), max_registered: C.uint64_t(c.MaxRegistered)}
+	topology.resolve_ns = C.uint64_t(c.ResolveTimeout)
 	setText(topology.sysfs[:], cmp.Or(c.Sysfs, "/nonexistent"))
 	return topology, devices, ports, c.writeSysfs()
 }
@@ -201,6 +218,7 @@ func (d *Device) setDefaults(i int) {
 	}
 	for j := range d.Ports {
 		p := &d.Ports[j]
+		p.MaxMessage = cmp.Or(p.MaxMessage, d.Provider.maxMessage())
 		if p.InfiniBand {
 			p.LID = cmp.Or(p.LID, uint16(i<<7+j+1))
 		}
@@ -222,6 +240,7 @@ func (d *Device) toC() C.struct_simnic_device {
 		atomics: C.bool(!d.NoAtomics), dmabuf: C.bool(d.DMABuf), unordered: C.bool(d.Unordered), ece_options: C.uint32_t(d.ECE),
 		truncates: C.bool(d.Truncates),
 	}
+	d.Provider.apply(&device)
 	setText(device.name[:], d.Name)
 	return device
 }
@@ -240,7 +259,7 @@ func (p Port) toC() (C.struct_simnic_port, error) {
 	port := C.struct_simnic_port{
 		infiniband: C.bool(p.InfiniBand), other_link: C.bool(p.OtherLink), down: C.bool(p.Down), needs_grh: C.bool(p.NeedsGRH), routed: C.bool(p.Routed),
 		lid: C.uint16_t(p.LID), width: C.uint8_t(link.width), speed: C.uint32_t(link.lane), network: C.int(p.Network),
-		mtu: C.uint32_t(cmp.Or(p.MTU, 4096)), max_message: C.uint32_t(cmp.Or(p.MaxMessage, 1<<30)),
+		mtu: C.uint32_t(cmp.Or(p.MTU, 4096)), max_message: C.uint32_t(p.MaxMessage),
 		foreign_gids: C.uint8_t(p.ForeignGIDs), effective_speed: C.uint16_t(p.EffectiveSpeed / 100),
 	}
 	for i, g := range p.GIDs {

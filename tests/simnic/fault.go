@@ -63,6 +63,12 @@ func (n *NIC) Cut(c Cut) {
 	must(C.call_fail_wr(n.lib, &fault), "arming %+v", c)
 }
 
+// LosePacket loses the last packet of the nth send-queue request from now, once. The NIC repeats
+// it after the queue pair's own timeout, or as soon as a later request shows the gap.
+func (n *NIC) LosePacket(nth int) {
+	must(C.call_fail_wr(n.lib, &C.struct_simnic_wr_fault{nth: C.uint64_t(nth), loss: C.SIMNIC_PACKET_LOST}), "losing request %d", nth)
+}
+
 // Fired describes the first armed fault that has fired since the last reset,
 // such as "ibv_create_qp" or "error completion on sim0, for 64 bytes". A sweep is over when none has.
 func (n *NIC) Fired() (what string, ok bool) {
@@ -88,6 +94,33 @@ func (n *NIC) PortUp(device string, port int) { n.flip(device, port, C.SIMNIC_PO
 // Blackhole drops all that a port sends and receives, while it looks active.
 func (n *NIC) Blackhole(device string, port int, on bool) {
 	n.flip(device, port, C.SIMNIC_BLACKHOLE, on)
+}
+
+// Impairment is what is wrong with a link that looks active. The zero Impairment is nothing.
+type Impairment struct {
+	// Rate is in bytes a second, for each direction. The port's queue pairs take turns.
+	Rate int
+	// MaxPacket drops packets with more payload, like a switch whose MTU is too small.
+	MaxPacket int
+	// Loss is the share of requests that lose their last packet, as with [NIC.LosePacket].
+	Loss float64
+	// Mute drops what the port sends, and Deaf what it is sent. Acknowledgements are packets too,
+	// so a write can land and yet time out.
+	Mute, Deaf bool
+}
+
+// Impair replaces the impairment of one port of one device. [NIC.Heal] leaves it as it is.
+func (n *NIC) Impair(device string, port int, i Impairment) {
+	impairment := C.struct_simnic_impairment{
+		bytes_per_second: C.uint64_t(i.Rate), max_packet: C.uint32_t(i.MaxPacket), losses_per_million: C.uint32_t(i.Loss * 1e6),
+		mute: C.bool(i.Mute), deaf: C.bool(i.Deaf),
+	}
+	must(C.call_impair(n.lib, cName(device), C.int(port), &impairment), "%s port %d", device, port)
+}
+
+// BlackholeQP drops all that one queue pair sends and receives, like a switch that hashes it to a dead link.
+func (n *NIC) BlackholeQP(number uint32, on bool) {
+	must(C.call_blackhole_qp(n.lib, C.uint32_t(number), C.bool(on)), "QP %d", number)
 }
 
 // Carries reports whether a device is alive, and has a port that is up and no blackhole.

@@ -87,6 +87,8 @@ type QP struct {
 	ECE                          uint32
 	// Waiting is how many of its SendWRs have not finished. Bytes is what they moved.
 	Waiting, SendWRs, Bytes int
+	// CreatorCPUs has a bit for each processor on which the thread that created it could run.
+	CreatorCPUs uint64
 }
 
 // QPs lists the live queue pairs.
@@ -100,6 +102,7 @@ func (n *NIC) QPs() (all []QP) {
 			SL: int(q.sl), TrafficClass: int(q.traffic_class), Timeout: int(q.timeout), Retries: int(q.retries), RNRRetries: int(q.rnr_retries),
 			Reads: int(q.reads), PeerReads: int(q.peer_reads), Sends: int(q.sends), Receives: int(q.receives), MaxInline: int(q.max_inline),
 			ECE: uint32(q.ece_options), Waiting: int(q.waiting), SendWRs: int(q.send_wrs), Bytes: int(q.bytes),
+			CreatorCPUs: uint64(q.creator_cpus),
 		})
 	}
 	return all

@@ -9,7 +9,8 @@
 //	env := settings.Env{"SYSFS_PATH": nic.Sysfs()}
 //
 // Host memory is not pinned: unmapping it while it is registered and in use
-// crashes the process. A work request has at most one buffer, and only
+// crashes the process. Memory that is mapped read-only can be registered only
+// without write access, as on hardware. A work request has at most one buffer, and only
 // reliable-connected queue pairs exist.
 package simnic
 

@@ -3,6 +3,7 @@
 //
 // Until simnic_configure is called there are two RoCE devices, sim0 and sim1, that reach
 // each other, in fast mode, or in seeded mode if SIMNIC_SEED is set to a number above 0.
+// SIMNIC_CONTROL_US and SIMNIC_MAX_PINNED are the first values of simnic_delay_calls and simnic_limit_pinned.
 // Functions that return int give 0 or an errno.
 #ifndef SIMNIC_H
 #define SIMNIC_H
@@ -26,6 +27,13 @@ void simnic_counters(struct simnic_counters *out);
 void simnic_set_mode(uint64_t seed, uint64_t max_delay_ns);
 uint64_t simnic_seed(void);
 void simnic_set_retry_delay(uint64_t ns);
+
+// Makes the control call that is named sleep, or with "" all of them.
+int simnic_delay_calls(const char *only, uint64_t ns);
+void simnic_sleepers(unsigned *now, unsigned *most);
+// Acts like RLIMIT_MEMLOCK. 0 is no limit.
+void simnic_limit_pinned(uint64_t bytes);
+uint64_t simnic_pinned(void);
 
 // Disarms the faults and zeroes the totals and the violations.
 void simnic_reset(void);
@@ -58,6 +66,10 @@ struct simnic_device {
   bool unordered;       // a torn write lands in any order, even in strictly ordered memory
   bool truncates;       // attributes that are too wide lose their high bits, and are no violation
   uint32_t ece_options; // 0 if the device has no ECE
+  uint32_t vendor;
+  bool flushes_unpolled;  // entering the error state turns unpolled successes into flushes
+  bool hides_max_message; // its ports report max_msg_sz as 0
+  bool ignores_timeout;   // it retries for the retry delay, whatever the queue pair's timeout
 };
 
 struct simnic_topology {
@@ -65,6 +77,7 @@ struct simnic_topology {
   int devices;
   bool peermem;
   uint64_t max_registered; // 0 for no limit
+  uint64_t resolve_ns;     // unless 0, RTR to a RoCE address that does not answer gives ETIMEDOUT after so long
 };
 
 // Replaces the topology. ports holds those of the first device, then the second's, and so on.
@@ -79,7 +92,7 @@ struct simnic_call_fault {
 };
 void simnic_fail_call(const struct simnic_call_fault *fault);
 
-enum simnic_loss { SIMNIC_NO_LOSS, SIMNIC_DATA_LOST, SIMNIC_ACK_LOST };
+enum simnic_loss { SIMNIC_NO_LOSS, SIMNIC_DATA_LOST, SIMNIC_ACK_LOST, SIMNIC_PACKET_LOST };
 
 struct simnic_wr_fault {
   uint64_t nth;
@@ -95,6 +108,14 @@ bool simnic_fired(char text[SIMNIC_TEXT]);
 enum simnic_switch { SIMNIC_PORT_DOWN, SIMNIC_BLACKHOLE, SIMNIC_HOLD };
 // Port 0 means every port of the device, and the empty name every device.
 int simnic_switch(const char *device, int port, enum simnic_switch which, bool on);
+// Faults of a link that raise no event. All zero is a sound link.
+struct simnic_impairment {
+  uint64_t bytes_per_second;
+  uint32_t max_packet, losses_per_million;
+  bool mute, deaf;
+};
+int simnic_impair(const char *device, int port, const struct simnic_impairment *impairment);
+int simnic_blackhole_qp(uint32_t number, bool on);
 int simnic_set_gid(const char *device, int port, int index, const struct simnic_gid *gid);
 // Whether some port of the device is up and no blackhole, and the device is alive.
 bool simnic_carries(const char *device);
@@ -114,6 +135,7 @@ struct simnic_qp {
   uint64_t send_wrs, bytes;
   bool global;
   uint8_t gid[16];
+  uint64_t creator_cpus; // the affinity of the thread that created it, among the first 64 processors
 };
 
 struct simnic_mr {

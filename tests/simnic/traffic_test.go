@@ -198,6 +198,7 @@ func TestInspection(t *testing.T) {
 		Device: "sim0", Number: a.qp.Number, Peer: b.qp.Number, State: "RTS", Access: uint32(remote), Port: 1, MTU: 4096,
 		Global: true, GID: gid.IP(), GIDIndex: 1, SL: 3, TrafficClass: 106, Timeout: 20, Retries: 7, RNRRetries: 7,
 		Reads: 4, PeerReads: 4, Sends: depth, Receives: depth, MaxInline: 64, SendWRs: 1, Bytes: 100,
+		CreatorCPUs: nic.QPs()[0].CreatorCPUs,
 	}
 	if got := nic.QPs(); len(got) != 2 || !slices.Contains(got, want) {
 		t.Errorf("got %+v, want among them %+v", got, want)

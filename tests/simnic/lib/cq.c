@@ -10,16 +10,19 @@ uint32_t ring_size(uint32_t entries) {
 }
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *ibv, int depth, void *user, struct ibv_comp_channel *channel, int vector) {
+  take_time(__func__);
   EXCLUSIVE;
   struct context *context = CONTEXT(ibv);
   if (!alive(&context->object, __func__)) return refuse(EINVAL);
   int error = call_fault(shard, __func__);
   if (error || context->device->dead) return refuse(error ? error : EIO);
   if (depth < 1 || depth > context->device->is.max_cqes || channel || vector) return refuse(EINVAL);
+  if (!pin((uint64_t)depth * QUEUE_ENTRY)) return refuse(ENOMEM);
   struct cqe *ring = malloc(ring_size(depth) * sizeof *ring);
   struct cq *cq = ring ? table_take(&cqs, sizeof *cq) : NULL;
   if (!cq) {
     free(ring);
+    unpin((uint64_t)depth * QUEUE_ENTRY);
     return refuse(ENOMEM);
   }
   cq->ibv = (struct ibv_cq){.context = ibv, .cq_context = user, .handle = cq->object.slot, .cqe = depth};
@@ -39,6 +42,7 @@ static int destroy(struct cq *cq) {
     return EBUSY;
   }
   drop_events(context, &cq->ibv);
+  unpin((uint64_t)cq->ibv.cqe * QUEUE_ENTRY);
   context->children--;
   context->device->fabric->live.cqs--;
   spin_lock(&cq->lock);
@@ -49,6 +53,7 @@ static int destroy(struct cq *cq) {
 }
 
 int ibv_destroy_cq(struct ibv_cq *cq) {
+  take_time(__func__);
   int error = destroy(CQ(cq));
   if (error) return error;
   await_acknowledgements(cq);
@@ -91,6 +96,16 @@ void detach_completions(struct ibv_cq *ibv, const _Atomic uint32_t *retired) {
   spin_lock(&cq->lock);
   for (uint32_t i = cq->head; i != cq->tail; i++)
     if (cq->ring[i & cq->mask].retired == retired) cq->ring[i & cq->mask].retired = NULL;
+  spin_unlock(&cq->lock);
+}
+
+void flush_completions(struct ibv_cq *ibv, uint32_t qp_number) {
+  struct cq *cq = CQ(ibv);
+  spin_lock(&cq->lock);
+  for (uint32_t i = cq->head; i != cq->tail; i++) {
+    struct ibv_wc *wc = &cq->ring[i & cq->mask].wc;
+    if (wc->qp_num == qp_number) *wc = (struct ibv_wc){.wr_id = wc->wr_id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = qp_number};
+  }
   spin_unlock(&cq->lock);
 }
 

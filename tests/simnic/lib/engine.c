@@ -81,6 +81,26 @@ static void cut(struct shard *shard, struct qp *qp, struct qp *peer, bool open, 
   flip_port(end->device, end->attr.port_num, fault->port_down ? SIMNIC_PORT_DOWN : SIMNIC_BLACKHOLE, true);
 }
 
+static uint64_t ack_timeout(const struct qp *qp) {
+  if (qp->device->is.ignores_timeout) return retry_delay / (qp->attr.retry_cnt + 1);
+  return qp->attr.timeout ? 4096ull << qp->attr.timeout : NEVER;
+}
+
+// Loses the last packet of the oldest request, once.
+static uint64_t lose(struct shard *shard, struct qp *qp, uint64_t now) {
+  struct work *work = qp->first;
+  if (work->losses++ == qp->attr.retry_cnt) return finish(shard, qp, IBV_WC_RETRY_EXC_ERR);
+  work->lost = true;
+  work->due = ack_timeout(qp) == NEVER ? NEVER : now + ack_timeout(qp);
+  return FINISHED;
+}
+
+static uint64_t go_unanswered(struct shard *shard, struct qp *qp, enum path path, uint64_t now) {
+  uint64_t patience = ack_timeout(qp);
+  if (patience != NEVER) patience = path == PATH_EARLY ? patience * (qp->attr.retry_cnt + 1) : retry_delay;
+  return retry(shard, qp, now, patience, IBV_WC_RETRY_EXC_ERR);
+}
+
 // Tears every other write, and leaves it half done for long enough that a poller meets it.
 static bool tear(struct qp *qp, const struct qp *peer, uint64_t now) {
   struct work *work = qp->first;
@@ -95,7 +115,9 @@ static bool tear(struct qp *qp, const struct qp *peer, uint64_t now) {
 static uint64_t step(struct shard *shard, struct qp *qp, uint64_t now) {
   struct work *work = qp->first;
   if (qp->attr.qp_state == IBV_QPS_ERR) return finish(shard, qp, IBV_WC_WR_FLUSH_ERR);
+  if (work->lost && work->next) work->due = 0;
   if (now < work->due) return work->due;
+  work->lost = false;
   if (work->acknowledged) return finish(shard, qp, IBV_WC_SUCCESS);
   struct qp *peer;
   enum path path = find_path(qp, &peer);
@@ -108,13 +130,19 @@ static uint64_t step(struct shard *shard, struct qp *qp, uint64_t now) {
     struct simnic_wr_fault fault = {0};
     if (wr_fault(qp->device, length_of(&work->wr), &fault)) {
       if (fault.loss == SIMNIC_NO_LOSS) return finish(shard, qp, fault.status);
+      if (fault.loss == SIMNIC_PACKET_LOST) return lose(shard, qp, now);
       cut(shard, qp, peer, path == PATH_OPEN, &fault);
       return FINISHED;
     }
   }
-  if (path != PATH_OPEN) {
-    uint64_t patience = path == PATH_EARLY ? (4096ull << qp->attr.timeout) * (qp->attr.retry_cnt + 1) : retry_delay;
-    return retry(shard, qp, now, qp->attr.timeout ? patience : NEVER, IBV_WC_RETRY_EXC_ERR);
+  if (path != PATH_OPEN) return go_unanswered(shard, qp, path, now);
+  if (impaired(qp, peer)) {
+    enum crossing crossing = cross(qp, peer, &work->wr);
+    if (crossing == ANSWER_LOST && !work->delivered && !fetches(&work->wr))
+      work->delivered = execute(shard, qp, peer, &work->wr).status == IBV_WC_SUCCESS;
+    if (crossing != CROSSES) return go_unanswered(shard, qp, PATH_DEAD, now);
+    if (pace(qp, peer, work, now)) return FINISHED;
+    if (!work->tear && loses_packet(qp, peer, draw(qp))) return lose(shard, qp, now);
   }
   if (mode_seed && !work->delivered && !work->tear && tear(qp, peer, now)) return FINISHED;
   // A responder knows a request that it has seen before, and only acknowledges it again.

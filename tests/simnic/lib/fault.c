@@ -83,6 +83,12 @@ bool wr_faults_armed(void) {
 }
 
 bool wr_fault(const struct device *device, uint32_t size, struct simnic_wr_fault *out) {
+  static const char *const kinds[] = {
+      [SIMNIC_NO_LOSS] = "error completion on",
+      [SIMNIC_DATA_LOST] = "cut under a request from",
+      [SIMNIC_ACK_LOST] = "cut under a request from",
+      [SIMNIC_PACKET_LOST] = "lost packet from",
+  };
   bool met = false;
   for (struct simnic_wr_fault *fault = wr_faults; fault < wr_faults + WR_FAULTS; fault++) {
     if (!fault->nth || (fault->device[0] && strcmp(fault->device, device->is.name))) continue;
@@ -90,7 +96,7 @@ bool wr_fault(const struct device *device, uint32_t size, struct simnic_wr_fault
     if ((met && fault->nth == 1) || --fault->nth) continue;
     met = true;
     *out = *fault;
-    record_fault("%s %s, for %u bytes", fault->loss == SIMNIC_NO_LOSS ? "error completion on" : "cut under a request from", device->is.name, size);
+    record_fault("%s %s, for %u bytes", kinds[fault->loss], device->is.name, size);
   }
   return met;
 }

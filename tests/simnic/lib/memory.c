@@ -57,11 +57,17 @@ static int admit(struct shard *shard, struct pd *pd, unsigned access, const char
   return 0;
 }
 
+static uint64_t pinned_bytes(const struct mr *mr) { return mr->gpu ? 0 : mr->ibv.length; }
+
 static struct ibv_mr *enter(struct shard *shard, struct pd *pd, struct mr wanted) {
   struct fabric *fabric = pd->device->fabric;
   if (fabric->is.max_registered && fabric->live.registered_bytes + wanted.ibv.length > fabric->is.max_registered) return refuse(ENOMEM);
+  if (!pin(pinned_bytes(&wanted))) return refuse(ENOMEM);
   struct mr *mr = table_take(&mrs, sizeof *mr);
-  if (!mr) return refuse(ENOMEM);
+  if (!mr) {
+    unpin(pinned_bytes(&wanted));
+    return refuse(ENOMEM);
+  }
   wanted.object = mr->object;
   *mr = wanted;
   mr->ibv.context = pd->ibv.context;
@@ -87,6 +93,7 @@ static bool can_pin(uintptr_t addr, size_t size, bool writable) {
 }
 
 static struct ibv_mr *register_range(struct ibv_pd *pd, void *addr, size_t size, uint64_t iova, unsigned access) {
+  take_time("ibv_reg_mr");
   bool pinned = size && can_pin((uintptr_t)addr, size, access & IBV_ACCESS_LOCAL_WRITE);
   EXCLUSIVE;
   int error = admit(shard, PD(pd), access, "ibv_reg_mr");
@@ -109,6 +116,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t size, int access
 }
 
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t size, uint64_t iova, int fd, int access) {
+  take_time(__func__);
   EXCLUSIVE;
   int error = admit(shard, PD(pd), access, __func__);
   if (error || !PD(pd)->device->is.dmabuf) return refuse(error ? error : EOPNOTSUPP);
@@ -131,6 +139,7 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t size
 }
 
 int ibv_dereg_mr(struct ibv_mr *ibv) {
+  take_time(__func__);
   EXCLUSIVE;
   struct mr *mr = OUTER(ibv, struct mr, ibv);
   if (!alive(&mr->object, __func__)) return EINVAL;
@@ -138,6 +147,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv) {
   pd->children--;
   pd->device->fabric->live.mrs--;
   pd->device->fabric->live.registered_bytes -= ibv->length;
+  unpin(pinned_bytes(mr));
   if (mr->gpu) release_gpu(mr->gpu);
   table_release(&mrs, &mr->object);
   return release_fault(__func__);

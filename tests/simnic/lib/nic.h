@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "../simnic.h"
 
@@ -77,11 +78,23 @@ void *table_at(const struct table *table, uint32_t slot);
 bool alive(const struct object *object, const char *call);
 void *refuse(int error);
 
+// control.c
+
+// Sleeps for as long as a control call takes. The caller holds no lock.
+void take_time(const char *call);
+void sleep_in_kernel(uint64_t ns);
+// Counts memory as pinned, unless that would pass the limit.
+bool pin(uint64_t bytes);
+void unpin(uint64_t bytes);
+enum { QUEUE_ENTRY = 64 }; // bytes
+
 // topology.c
 
 struct port {
   struct simnic_port is;
   bool blackhole, held;
+  struct simnic_impairment impairment;
+  uint64_t sending_until, receiving_until; // at a limited rate
 };
 
 struct device {
@@ -199,12 +212,14 @@ struct cqe *begin_completion(struct shard *shard, struct ibv_cq *cq);
 void end_completion(struct ibv_cq *cq);
 // Keeps the completions of a queue that is going away from freeing its slots.
 void detach_completions(struct ibv_cq *cq, const _Atomic uint32_t *retired);
+// Turns the completions of a queue pair that have not been polled into flushes.
+void flush_completions(struct ibv_cq *cq, uint32_t qp_number);
 // Raises the queue's event, and loses every later completion. The caller has the queue's lock or the world's.
 void overrun(struct cq *cq);
 int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *out);
 uint32_t ring_size(uint32_t entries);
 
-// qp.c, route.c, post.c, execute.c and engine.c
+// qp.c, state.c and route.c
 
 struct receive {
   uint64_t id;
@@ -217,7 +232,10 @@ struct work {
   struct ibv_send_wr wr;
   struct ibv_sge sge;
   uint32_t upto;
-  uint64_t due, deadline;
+  uint64_t posted, due, deadline;
+  uint32_t paced; // how many of its bytes have had their turn on a slow link
+  uint8_t losses;
+  bool lost; // it is due when its queue pair times out, or when a later request shows the gap
   uint64_t tear; // not 0 once its early part has landed
   bool counted, delivered, acknowledged;
   char inlined[];
@@ -230,7 +248,8 @@ struct qp {
   struct ibv_qp_attr attr; // qp_state is the true state; ibv.state is what the user last saw
   struct simnic_gid source;
   uint32_t ece_options;
-  bool signal_all, held, accused;
+  uint64_t creator_cpus;
+  bool signal_all, held, blackhole, accused;
   bool fatal; // it completes nothing more, not even as flushed
 
   spinlock send_lock;
@@ -260,6 +279,20 @@ struct port *qp_port(const struct qp *qp);
 enum path { PATH_OPEN, PATH_HELD, PATH_EARLY, PATH_DEAD };
 // Sets *peer to the queue pair that is addressed, even where the path to it is not open.
 enum path find_path(struct qp *qp, struct qp **peer);
+
+// Whether the neighbour to which a queue pair is to be connected would answer ARP.
+bool resolves(const struct qp *qp, const struct ibv_ah_attr *ah);
+
+// wire.c
+
+bool impaired(const struct qp *qp, const struct qp *peer);
+enum crossing { CROSSES, REQUEST_LOST, ANSWER_LOST };
+enum crossing cross(const struct qp *qp, const struct qp *peer, const struct ibv_send_wr *wr);
+bool loses_packet(const struct qp *qp, const struct qp *peer, uint64_t random);
+// Gives a request its next turn on a slow link, which ends when it is due. Returns false if it needs none.
+bool pace(const struct qp *qp, const struct qp *peer, struct work *work, uint64_t now);
+
+// post.c, execute.c and engine.c
 
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad);
 int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);

@@ -27,6 +27,16 @@ int simnic_switch(const char *name, int number, enum simnic_switch which, bool o
   return 0;
 }
 
+int simnic_impair(const char *name, int number, const struct simnic_impairment *impairment) {
+  EXCLUSIVE;
+  struct device *device = device_named(name);
+  struct port *port = device ? port_of(device, number) : NULL;
+  if (!port) return ENODEV;
+  port->impairment = *impairment;
+  run_engine(shard, NULL);
+  return 0;
+}
+
 int simnic_set_gid(const char *name, int number, int index, const struct simnic_gid *gid) {
   EXCLUSIVE;
   struct device *device = device_named(name);
@@ -63,6 +73,15 @@ int simnic_hold_qp(uint32_t number, bool on) {
   struct qp *qp = qp_numbered(number);
   if (!qp) return ENOENT;
   qp->held = on;
+  run_engine(shard, NULL);
+  return 0;
+}
+
+int simnic_blackhole_qp(uint32_t number, bool on) {
+  EXCLUSIVE;
+  struct qp *qp = qp_numbered(number);
+  if (!qp) return ENOENT;
+  qp->blackhole = on;
   run_engine(shard, NULL);
   return 0;
 }

@@ -37,7 +37,8 @@ __attribute__((noinline)) static int enqueue(struct qp *qp, const struct ibv_sen
   size_t inlined = wr->send_flags & IBV_SEND_INLINE ? length_of(wr) : 0;
   struct work *work = malloc(sizeof *work + inlined);
   if (!work) return ENOMEM;
-  *work = (struct work){.wr = *wr, .upto = qp->sends + 1, .due = mode_seed ? now_ns() + draw_delay(qp) : 0};
+  uint64_t now = now_ns();
+  *work = (struct work){.wr = *wr, .upto = qp->sends + 1, .posted = now, .due = mode_seed ? now + draw_delay(qp) : 0};
   work->wr.sg_list = &work->sge;
   if (wr->num_sge) work->sge = *wr->sg_list;
   if (inlined) work->sge.addr = (uintptr_t)memcpy(work->inlined, local.bytes, inlined);
@@ -50,7 +51,8 @@ __attribute__((noinline)) static int enqueue(struct qp *qp, const struct ibv_sen
 static struct qp *direct_peer(struct qp *qp) {
   if (qp->routed_at != world_epoch) {
     qp->routed_at = world_epoch;
-    if (mode_seed || wr_faults_armed() || qp->attr.qp_state != IBV_QPS_RTS || find_path(qp, &qp->peer) != PATH_OPEN) qp->peer = NULL;
+    bool open = !mode_seed && !wr_faults_armed() && qp->attr.qp_state == IBV_QPS_RTS && find_path(qp, &qp->peer) == PATH_OPEN;
+    if (!open || impaired(qp, qp->peer)) qp->peer = NULL;
   }
   return qp->first ? NULL : qp->peer;
 }
@@ -82,7 +84,7 @@ __attribute__((flatten)) int post_send(struct ibv_qp *ibv, struct ibv_send_wr *w
   spin_lock(&qp->send_lock);
   while (wr && !error && !(error = send_one(shard, qp, wr))) wr = wr->next;
   // The engine knows of a busy queue pair already, and takes its requests in order.
-  bool unknown = qp->first && (!qp->busy || qp->attr.qp_state == IBV_QPS_ERR);
+  bool unknown = qp->first && (!qp->busy || qp->first->lost || qp->attr.qp_state == IBV_QPS_ERR);
   spin_unlock(&qp->send_lock);
   unlock_shared(shard);
   if (unknown) hand_over(qp);

@@ -1,4 +1,6 @@
 // Making, destroying and describing queue pairs.
+#include <sched.h>
+
 #include "nic.h"
 
 // A queue pair's number is a generation and a slot, in 24 bits.
@@ -46,17 +48,30 @@ static void count_qp(struct qp *qp, int change) {
   qp->device->fabric->live.qps += change;
 }
 
+static uint64_t queue_bytes(const struct ibv_qp_cap *cap) { return ((uint64_t)cap->max_send_wr + cap->max_recv_wr) * QUEUE_ENTRY; }
+
+static uint64_t own_cpus(void) {
+  cpu_set_t set;
+  uint64_t first = 0;
+  if (sched_getaffinity(0, sizeof set, &set) == 0) memcpy(&first, &set, sizeof first);
+  return first;
+}
+
 struct ibv_qp *ibv_create_qp(struct ibv_pd *ibv, struct ibv_qp_init_attr *init) {
+  take_time(__func__);
+  uint64_t cpus = own_cpus();
   EXCLUSIVE;
   struct pd *pd = PD(ibv);
   if (!alive(&pd->object, __func__)) return refuse(EINVAL);
   int error = call_fault(shard, __func__);
   if (error || (error = pd->device->dead ? EIO : check_wishes(pd, init))) return refuse(error);
+  if (!pin(queue_bytes(&init->cap))) return refuse(ENOMEM);
   uint32_t receives = ring_size(init->cap.max_recv_wr);
   struct receive *ring = malloc(receives * sizeof *ring);
   struct qp *qp = ring ? table_take(&qps, sizeof *qp) : NULL;
   if (!qp) {
     free(ring);
+    unpin(queue_bytes(&init->cap));
     return refuse(ENOMEM);
   }
   qp->ibv = (struct ibv_qp){
@@ -71,6 +86,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *ibv, struct ibv_qp_init_attr *init) 
   };
   qp->device = pd->device;
   qp->attr.cap = init->cap;
+  qp->creator_cpus = cpus;
   qp->signal_all = init->sq_sig_all;
   qp->ece_options = pd->device->is.ece_options;
   // This does not depend on what ran earlier in the process, as the number does.
@@ -96,6 +112,7 @@ static int destroy(struct qp *qp) {
   forget_busy(qp);
   drop_events(CONTEXT(qp->ibv.context), &qp->ibv);
   free(qp->receive_ring);
+  unpin(queue_bytes(&qp->attr.cap));
   count_qp(qp, -1);
   table_release(&qps, &qp->object);
   run_engine(shard, NULL);
@@ -103,6 +120,7 @@ static int destroy(struct qp *qp) {
 }
 
 int ibv_destroy_qp(struct ibv_qp *qp) {
+  take_time(__func__);
   int error = destroy(QP(qp));
   if (error) return error;
   await_acknowledgements(qp);
@@ -162,7 +180,7 @@ size_t simnic_qps(struct simnic_qp *out, size_t room) {
         .timeout = a->timeout, .retries = a->retry_cnt, .rnr_retries = a->rnr_retry,
         .reads = a->max_rd_atomic, .peer_reads = a->max_dest_rd_atomic,
         .sends = a->cap.max_send_wr, .receives = a->cap.max_recv_wr, .max_inline = a->cap.max_inline_data,
-        .ece_options = qp->ece_options, .send_wrs = qp->total_wrs, .bytes = qp->total_bytes};
+        .ece_options = qp->ece_options, .send_wrs = qp->total_wrs, .bytes = qp->total_bytes, .creator_cpus = qp->creator_cpus};
     for (const struct work *work = qp->first; work; work = work->next) out->waiting++;
     memcpy(out->gid, a->ah_attr.grh.dgid.raw, sizeof out->gid);
     memcpy(out++->device, qp->device->is.name, SIMNIC_NAME);

@@ -19,7 +19,26 @@ static bool addresses(const struct qp *qp, const struct qp *peer) {
   return false;
 }
 
-static bool carries(const struct qp *qp) { return !qp->device->dead && !qp_port(qp)->is.down && !qp_port(qp)->blackhole; }
+static bool port_carries(const struct device *device, const struct port *port) { return !device->dead && !port->is.down && !port->blackhole; }
+
+static bool carries(const struct qp *qp) { return !qp->blackhole && port_carries(qp->device, qp_port(qp)); }
+
+static bool has_address(const struct port *port, const union ibv_gid *address) {
+  for (const struct simnic_gid *gid = port->is.gids; gid < port->is.gids + SIMNIC_GIDS; gid++)
+    if (memcmp(gid->raw, address->raw, sizeof gid->raw) == 0) return true;
+  return false;
+}
+
+bool resolves(const struct qp *qp, const struct ibv_ah_attr *ah) {
+  const struct port *from = qp_port(qp);
+  if (from->is.infiniband || has_address(from, &ah->grh.dgid)) return true;
+  if (!port_carries(qp->device, from)) return false;
+  const struct fabric *fabric = qp->device->fabric;
+  for (const struct device *device = fabric->devices; device < fabric->devices + fabric->is.devices; device++)
+    for (const struct port *to = device->ports; to < device->ports + device->is.ports; to++)
+      if (to->is.network == from->is.network && port_carries(device, to) && has_address(to, &ah->grh.dgid)) return true;
+  return false;
+}
 
 enum path find_path(struct qp *qp, struct qp **found) {
   struct qp *peer = qp_numbered(qp->attr.dest_qp_num);

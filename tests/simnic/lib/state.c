@@ -84,10 +84,11 @@ void halt(struct shard *shard, struct qp *qp) {
   while (qp->receives_used != qp->receives) fail_receive(shard, qp, IBV_WC_WR_FLUSH_ERR);
 }
 
-int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask) {
+// Sets *unresolved to how long the caller is to wait for an address that does not answer.
+static int modify(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask, uint64_t *unresolved) {
   EXCLUSIVE;
   struct qp *qp = QP(ibv);
-  int error = alive(&qp->object, __func__) ? call_fault(shard, __func__) : EINVAL;
+  int error = alive(&qp->object, "ibv_modify_qp") ? call_fault(shard, "ibv_modify_qp") : EINVAL;
   if (error) return error;
   struct ibv_qp_attr next = qp->attr;
   merge(&next, attr, mask);
@@ -100,6 +101,10 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask) {
     return EINVAL;
   }
   if (to == IBV_QPS_ERR) {
+    if (qp->device->is.flushes_unpolled) {
+      flush_completions(ibv->send_cq, ibv->qp_num);
+      flush_completions(ibv->recv_cq, ibv->qp_num);
+    }
     halt(shard, qp);
   } else if (to == IBV_QPS_RESET) {
     discard_work(qp);
@@ -108,9 +113,21 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask) {
     const char *name = misfit(qp, &next, mask);
     if (name) violation("attribute", "QP %u on %s was given a bad %s", ibv->qp_num, qp->device->is.name, name);
     if ((error = name ? EINVAL : look_up(qp, &next, mask))) return error;
+    if (mask & IBV_QP_AV && qp->device->fabric->is.resolve_ns && !resolves(qp, &next.ah_attr)) {
+      *unresolved = qp->device->fabric->is.resolve_ns;
+      return ETIMEDOUT;
+    }
     qp->attr = next;
   }
   ibv->state = to;
   run_engine(shard, NULL);
   return 0;
+}
+
+int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask) {
+  take_time(__func__);
+  uint64_t unresolved = 0;
+  int error = modify(ibv, attr, mask, &unresolved);
+  if (unresolved) sleep_in_kernel(unresolved);
+  return error;
 }
