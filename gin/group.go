@@ -98,7 +98,7 @@ func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles
 	g.open, g.close = context.WithCancel(context.Background())
 	g.posted = task.NewSignal()
 	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { _ = g.fail(g.rank, err) }}
-	g.links = make([]link, bits.Len(uint(g.size-1)))
+	g.links = make([]link, rounds(g.size))
 	if err = g.connect(ctx, net, l, handles); err == nil {
 		err = g.introduce(ctx)
 	} else {
@@ -143,7 +143,12 @@ func (g *Group) introduce(ctx context.Context) error {
 	return nil
 }
 
-func (g *Group) below(round int) int { return (g.rank - 1<<round + g.size) % g.size }
+// rounds returns how many a collective call takes. In each, a rank sends to the one 2^round below it.
+func rounds(size int) int { return bits.Len(uint(size - 1)) }
+
+func below(rank, size, round int) int { return (rank - 1<<round + size) % size }
+
+func (g *Group) below(round int) int { return below(g.rank, g.size, round) }
 func (g *Group) above(round int) int { return (g.rank + 1<<round) % g.size }
 
 func (g *Group) connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles []ncclnet.Handle) (err error) {

@@ -1,10 +1,12 @@
 package gin
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
 
+	"keel/gin/internal/rendezvous"
 	"keel/internal/errs"
 	"keel/internal/task"
 	"keel/ncclnet"
@@ -25,8 +27,8 @@ type Config struct {
 // Join meets the other ranks and returns their group. Ranks may come in any order,
 // within NCCL_KEEL_SETUP_TIMEOUT of each other.
 func Join(ctx context.Context, c Config) (*Group, error) {
-	if c.Rank < 0 || c.Rank >= c.Size || c.Size > maxRanks {
-		return nil, errs.Argument.Errorf("rank %d of %d; a group has 1 to %d ranks, numbered from 0", c.Rank, c.Size, maxRanks)
+	if c.Rank < 0 || c.Rank >= c.Size || c.Size > rendezvous.MaxRanks {
+		return nil, errs.Argument.Errorf("rank %d of %d; a group has 1 to %d ranks, numbered from 0", c.Rank, c.Size, rendezvous.MaxRanks)
 	}
 	net, err := ncclnet.Open(c.Net)
 	if err != nil {
@@ -50,23 +52,28 @@ func JoinEnv(ctx context.Context) (*Group, error) {
 }
 
 func join(ctx context.Context, net *ncclnet.Net, c Config) (*Group, error) {
-	// A rank that cannot listen still attends, so that the others need not wait for it.
-	me := ticket{Job: sha256.Sum256([]byte(c.Job)), Rank: uint32(c.Rank), Size: uint32(c.Size)}
-	l, mine := net.Listen(c.Device)
-	if mine != nil {
-		me.Failure = mine.Error()
+	ticket := &rendezvous.Ticket{Job: sha256.Sum256([]byte(c.Job)), Rank: uint32(c.Rank), Size: uint32(c.Size)}
+	for round := range rounds(c.Size) {
+		ticket.Wanted = append(ticket.Wanted, uint32(below(c.Rank, c.Size, round)))
+	}
+	l, cannotListen := net.Listen(c.Device)
+	if cannotListen != nil {
+		ticket.Failure = cannotListen.Error()
 	} else {
-		me.Handle = l.Handle()
+		ticket.Handle = l.Handle()
 	}
 	in := net.Internals()
 	limit := in.Settings.SetupTimeout
 	meeting, cancel := task.Timeout(ctx, limit, errs.Remote.Errorf("NCCL_KEEL_SETUP_TIMEOUT (%s) ran out", limit))
 	defer cancel()
-	handles, err := meet(meeting, in.Ledger, c.Rendezvous, me)
-	if mine != nil {
-		return nil, mine
-	} else if err != nil {
+	wanted, err := rendezvous.Meet(meeting, in.Ledger, c.Rendezvous, ticket)
+	if err = cmp.Or(cannotListen, err); err != nil {
 		return nil, err
+	}
+	// Connect looks only at the handles that it dials.
+	handles := make([]ncclnet.Handle, c.Size)
+	for i, rank := range ticket.Wanted {
+		handles[rank] = wanted[i]
 	}
 	g, err := Connect(ctx, net, l, handles, c.Rank)
 	if err != nil {

@@ -74,7 +74,7 @@ func TestStrangersDoNotDelayTheRendezvous(t *testing.T) {
 	r, at := tcp(t), freeAddress()
 	first := make(chan error)
 	go func() { first <- joinAll(t, r.config(0, 2, at, nil))[0] }()
-	for _, text := range []string{"", "GET / HTTP/1.1\r\n\r\n", "KRDV"} {
+	for _, text := range []string{"", "GET / HTTP/1.1\r\n\r\n", "KEEL"} {
 		stranger, err := net.Dial("tcp", at)
 		for tries := 0; err != nil && tries < 1000; tries++ {
 			time.Sleep(10 * time.Millisecond)

@@ -12,6 +12,7 @@ import (
 	"sync"
 
 	"keel/internal/ledger"
+	"keel/internal/worker"
 	"keel/verbs"
 )
 
@@ -123,7 +124,11 @@ func (r *Registry) make(c claim, m verbs.Memory) error {
 	if key.pages.kind.isDMABuf() && m.DMABuf == nil {
 		return errDescriptorGone(m, key.use.pd)
 	}
-	mr, err := key.use.pd.Register(m, key.use.rights)
+	var mr *verbs.MR
+	err := worker.Register.Do(func() (err error) {
+		mr, err = key.use.pd.Register(m, key.use.rights)
+		return err
+	})
 	if err != nil {
 		return err
 	}
@@ -158,5 +163,5 @@ func (r *Registry) release(c claim) error {
 	if !unused {
 		return nil
 	}
-	return held.mr.Close()
+	return worker.Release.Do(held.mr.Close)
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keel/internal/errs"
+	"keel/internal/greeting"
 	"keel/internal/sock"
 	"keel/internal/task"
 )
@@ -91,13 +92,13 @@ func (s *search) dial(ctx context.Context, a *attempt) {
 func (s *search) introduce(ctx context.Context, conn *sock.Conn) (Peer, error) {
 	var a answer
 	err := conn.Until(ctx, func() error {
-		if err := greet(conn, &s.hello); err != nil {
+		if err := greeting.Send(conn, &s.hello); err != nil {
 			return err
 		}
 		// Keepalives wait for the hello. A listener that is holding the connection back may
 		// drop all that follows a keepalive, and so the hello of a process that was paused.
 		_ = conn.Set(sock.Heartbeat(s.keepAlive))
-		return readGreeting(conn, &a)
+		return greeting.Read(conn, &a)
 	})
 	switch {
 	case errors.Is(err, errs.Argument), errors.Is(err, errs.Usage):

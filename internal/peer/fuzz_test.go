@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"keel/internal/errs"
+	"keel/internal/greeting"
 	"keel/internal/ledger"
 	"keel/internal/settings"
 	"keel/internal/wire"
@@ -42,17 +43,17 @@ func FuzzHandle(f *testing.F) {
 func FuzzGreeting(f *testing.F) {
 	peer := Peer{Key: Token{1}, Addrs: somewhere, Host: "host", PID: 7}
 	for _, m := range []wire.Message{&hello{Purpose: openStream, From: peer}, &answer{true, peer}} {
-		f.Add(greeting(m))
+		f.Add(greeting.Bytes(m))
 	}
 	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"))
-	f.Add(append(stamp(), 0xff, 0xff))
+	f.Add(append(greeting.Stamp(), 0xff, 0xff))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var h hello
 		var a answer
 		for m, from := range map[wire.Message]*Peer{&h: &h.From, &a: &a.From} {
 			r := bytes.NewReader(data)
-			err := readGreeting(r, m)
-			if used := len(data) - r.Len(); used > stampSize+2+maxGreeting {
+			err := greeting.Read(r, m)
+			if used := len(data) - r.Len(); used > greeting.StampSize+2+greeting.MaxSize {
 				t.Fatalf("read %d bytes", used)
 			}
 			if err == nil && strings.Contains(from.String(), "\n") {

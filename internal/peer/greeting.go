@@ -1,16 +1,6 @@
 package peer
 
-import (
-	"encoding/binary"
-	"fmt"
-	"io"
-
-	"keel/internal/sock"
-	"keel/internal/wire"
-)
-
-// maxGreeting bounds what a stranger can make a node read.
-const maxGreeting = 2048
+import "keel/internal/wire"
 
 // purpose is why a connection was dialled.
 type purpose uint8
@@ -54,31 +44,4 @@ type answer struct {
 func (a *answer) Code(c *wire.Coder) {
 	c.Bool(&a.Welcome)
 	a.From.Code(c)
-}
-
-func greeting(m wire.Message) []byte {
-	body := wire.Encode(m)
-	return append(binary.LittleEndian.AppendUint16(stamp(), uint16(len(body))), body...)
-}
-
-func greet(c *sock.Conn, m wire.Message) error { return c.WriteAll(greeting(m)) }
-
-// readGreeting reads exactly one greeting.
-func readGreeting(r io.Reader, m wire.Message) error {
-	var head [stampSize + 2]byte
-	if _, err := io.ReadFull(r, head[:]); err != nil {
-		return err
-	}
-	if err := checkStamp(head[:], "the peer's greeting"); err != nil {
-		return err
-	}
-	size := binary.LittleEndian.Uint16(head[stampSize:])
-	if size > maxGreeting {
-		return fmt.Errorf("the peer's greeting claims %d bytes", size)
-	}
-	body := make([]byte, size)
-	if _, err := io.ReadFull(r, body); err != nil {
-		return err
-	}
-	return wire.Decode(body, m)
 }

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keel/internal/errs"
+	"keel/internal/greeting"
 	"keel/internal/settings"
-	"keel/internal/version"
 	"keel/internal/wire"
 )
 
@@ -19,7 +19,6 @@ const (
 	// HandleSize is how many bytes of NCCL's 128 a handle takes.
 	HandleSize  = 120
 	handleAddrs = 4
-	magic       = "KEEL"
 	// HandleAsFamily is the address family that NCCL's own transports read in the magic, and refuse.
 	HandleAsFamily = 'K' | 'E'<<8
 )
@@ -80,31 +79,15 @@ func (h *Handle) Code(c *wire.Coder) {
 	}
 }
 
-// stamp is how handles and greetings begin, in every wire version.
-func stamp() []byte { return binary.LittleEndian.AppendUint16([]byte(magic), version.Wire) }
-
-const stampSize = len(magic) + 2
-
-// checkStamp checks the start of the thing that is named.
-func checkStamp(b []byte, thing string) error {
-	if string(b[:len(magic)]) != magic {
-		return errs.Argument.Errorf("%s is damaged, or comes from another network plugin; check that NCCL_NET_PLUGIN is the same on every rank", thing)
-	}
-	if theirs := binary.LittleEndian.Uint16(b[len(magic):]); theirs != version.Wire {
-		return errs.Usage.Errorf("%s has wire version %d, but Keel %s here has wire version %d; install the same release on every host", thing, theirs, version.Release, version.Wire)
-	}
-	return nil
-}
-
 // Bytes returns the handle as it travels.
 func (h *Handle) Bytes() [HandleSize]byte {
-	b := append(stamp(), wire.Encode(h)...)
+	b := append(greeting.Stamp(), wire.Encode(h)...)
 	return [HandleSize]byte(binary.LittleEndian.AppendUint32(b, crc32.ChecksumIEEE(b)))
 }
 
 // Foreign reports whether something other than Keel has written a handle.
 func Foreign(b [HandleSize]byte) bool {
-	return string(b[:len(magic)]) != magic && b != [HandleSize]byte{}
+	return string(b[:len(greeting.Magic)]) != greeting.Magic && b != [HandleSize]byte{}
 }
 
 // ForeignError is a handle that Keel did not make.
@@ -138,11 +121,11 @@ func ParseHandle(b [HandleSize]byte) (h Handle, err error) {
 	if Foreign(b) {
 		return h, errs.Argument.Errorf("%w", &ForeignError{builtinAddr(b[:])})
 	}
-	if err := checkStamp(b[:], "the peer's handle"); err != nil {
+	if err := greeting.CheckStamp(b[:], "the peer's handle"); err != nil {
 		return h, err
 	}
 	body, sum := b[:HandleSize-crc32.Size], binary.LittleEndian.Uint32(b[HandleSize-crc32.Size:])
-	if crc32.ChecksumIEEE(body) != sum || wire.Decode(body[stampSize:], &h) != nil || len(h.Addrs) == 0 {
+	if crc32.ChecksumIEEE(body) != sum || wire.Decode(body[greeting.StampSize:], &h) != nil || len(h.Addrs) == 0 {
 		return h, errs.Argument.Errorf("the peer's handle is damaged; it must be passed on whole, as listen wrote it")
 	}
 	return h, nil

@@ -27,6 +27,7 @@ import (
 	"go.uber.org/atomic"
 
 	"keel/internal/errs"
+	"keel/internal/greeting"
 	"keel/internal/ledger"
 	"keel/internal/logging"
 	"keel/internal/settings"
@@ -76,7 +77,7 @@ type Node struct {
 	ctx        context.Context
 	cancel     context.CancelCauseFunc
 	tasks      task.Group
-	greetings  greetings
+	acceptor   greeting.Acceptor
 	key        Token
 	// sessionCount is the length of sessions, for those who cannot take mu.
 	sessionCount atomic.Int64
@@ -111,6 +112,7 @@ func NewNode(s *settings.Settings, l *ledger.Ledger, log logging.Func, interface
 	n.key = n.self.Key
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
 	n.tasks = task.Group{Ledger: l, Panicked: n.panicked}
+	n.acceptor = greeting.Acceptor{Tasks: &n.tasks, Greeted: n.greeted, Deaf: n.setDeaf}
 	return n
 }
 
@@ -155,9 +157,7 @@ func (n *Node) start() error {
 	if n.listeners != nil {
 		return nil
 	}
-	// A busy peer may connect thousands of times before it sends the first hello. Accepting
-	// those early would have them push each other out of the waiting greetings.
-	options := append(n.socketOptions(), sock.AwaitData(greetingTimeout), sock.ReuseAddr)
+	options := append(n.socketOptions(), greeting.ListenOptions...)
 	var failed error
 	n.addrOf = make([]int, len(n.interfaces))
 	for at, i := range n.interfaces {
@@ -168,7 +168,7 @@ func (n *Node) start() error {
 		}
 		n.addrOf[at] = len(n.listeners)
 		n.listeners, n.self.Addrs = append(n.listeners, l), append(n.self.Addrs, l.Addr)
-		n.tasks.Go(func() { n.accept(l) })
+		n.tasks.Go(func() { n.acceptor.Serve(n.ctx, l) })
 	}
 	if n.listeners == nil {
 		return failed

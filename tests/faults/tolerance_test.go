@@ -25,8 +25,8 @@ var re = regexp.MustCompile
 
 var tolerances = []tolerance{
 	{why: "the socket of keel stat is optional", hit: re(` stat\.`), always: true},
-	{why: "the connection stays in the listener's queue, and is accepted later", hit: re(`^accept in .* peer\.`), always: true},
-	{why: "a control connection is dialled again and repeats its frames, and so does a stream until it is greeted", hit: re(socketCall + ` peer\.`)},
+	{why: "the connection stays in the listener's queue, and is accepted later", hit: re(`^accept in .* greeting\.`), always: true},
+	{why: "a control connection is dialled again and repeats its frames, and so does a stream until it is greeted", hit: re(socketCall + ` (peer\.|greeting\.\(\*arrival\))`)},
 	{why: "an extra TCP stream is optional until it has taken data", hit: re(socketCall + `(openExtra|\(\*Receiver\)\.welcome)`)},
 	{why: "a data stream is read once more after its last message, and its failure then harms nothing", hit: re(`^recv in .* tcp\.`)},
 	{why: "without the probe, dma-buf is not offered", hit: re(`^ibv_reg_dmabuf_mr$`), logged: re(`dma-buf is not offered`), always: true},
