@@ -29,7 +29,7 @@ func failing(call string, nth int32, errno unix.Errno, d time.Duration) func(str
 }
 
 func TestConnectingOutlastsAnObstacle(t *testing.T) {
-	for _, errno := range []unix.Errno{unix.ECONNREFUSED, unix.ECONNRESET, unix.EHOSTUNREACH, unix.EACCES, unix.EPERM, unix.EADDRNOTAVAIL} {
+	for _, errno := range []unix.Errno{unix.ECONNREFUSED, unix.ECONNRESET, unix.EHOSTUNREACH, unix.EACCES, unix.EPERM, unix.EADDRNOTAVAIL, unix.EAGAIN, unix.ETIMEDOUT} {
 		for nth, dial := range []string{"control", "stream"} {
 			t.Run(unix.ErrnoName(errno)+"/"+dial, func(t *testing.T) {
 				t.Parallel()

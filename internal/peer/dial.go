@@ -39,6 +39,8 @@ type attempt struct {
 	// The rest says more about err.
 	outcome outcome
 	hungUp  bool
+	// held says that it had connected, and kept the other addresses waiting for its answer.
+	held bool
 	// final says that no further dial can help.
 	final bool
 }
@@ -85,7 +87,7 @@ func (s *search) dial(ctx context.Context, a *attempt) {
 	case now()-connected < atOnce:
 		a.err, a.outcome = fmt.Errorf("it dropped the connection without answering: %w", a.err), dropped
 	default:
-		a.outcome, a.hungUp = timedOut, hangUpOf(status) == unprompted
+		a.outcome, a.held, a.hungUp = timedOut, true, hangUpOf(status) == unprompted
 	}
 }
 
@@ -118,6 +120,8 @@ func (s *search) classify(addr int, err error) outcome {
 	switch {
 	case sock.Shortage(err):
 		return shortage
+	case errors.Is(err, unix.EAGAIN):
+		return noRoute // the routing cache is full, which NCCL also counts among its retries
 	case sock.Local(err):
 		return localFault
 	case sock.NoRoute(err):

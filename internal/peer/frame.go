@@ -19,6 +19,8 @@ const (
 	frameGoodbye
 	// frameTrouble says why the sender may soon stop; see [Node.Confide].
 	frameTrouble
+	// frameExit says that the sender has finished, and is about to exit; see [Node.AnnounceExit].
+	frameExit
 )
 
 // frame is the unit of a session. Frames are numbered from 1, sent on every
@@ -52,7 +54,7 @@ func readFrame(r io.Reader) (frame, error) {
 	le := binary.LittleEndian
 	size := le.Uint32(head[:])
 	f := frame{kind: frameKind(head[4]), channel: le.Uint64(head[5:]), seq: le.Uint64(head[13:]), ack: le.Uint64(head[21:])}
-	if size > maxFrame || f.kind > frameTrouble {
+	if size > maxFrame || f.kind > frameExit {
 		return frame{}, errGarbled{fmt.Errorf("a frame of kind %d and %d bytes", f.kind, size)}
 	}
 	f.body = make([]byte, size)

@@ -72,6 +72,7 @@ func FuzzFrames(f *testing.F) {
 		{kind: frameOpen, channel: 2, body: make([]byte, len(token))},
 		{kind: frameAck, ack: 1},
 		{kind: frameClose, channel: 1, body: wire.Encode(&Notice{errs.Usage, "why", 3})},
+		{kind: frameExit},
 		{kind: frameGoodbye},
 	} {
 		next.seq = uint64(i + 1)

@@ -222,6 +222,15 @@ func (n *Node) Confide(trouble error) {
 	}
 }
 
+// AnnounceExit tells every peer that this process has finished, and is about to exit without
+// closing. Nothing ends yet, since its other threads and exit handlers may still be at work.
+// Once the peers find it gone, they take that for an orderly departure and not for a death.
+func (n *Node) AnnounceExit() {
+	for _, s := range n.allSessions() {
+		s.announceExit()
+	}
+}
+
 // Open opens a channel to the service behind h, without waiting for the peer.
 func (n *Node) Open(h Handle, first ...wire.Message) (*Channel, error) {
 	n.mu.Lock()

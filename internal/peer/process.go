@@ -4,6 +4,8 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+
+	"keel/internal/errs"
 )
 
 // maxDeparted bounds the processes that a node remembers as gone.
@@ -22,6 +24,8 @@ type process struct {
 	routes map[netip.AddrPort]struct{}
 	// met says that a session with it has existed.
 	met bool
+	// exiting says that it has announced its exit.
+	exiting bool
 	// hungUp is when a link last ended in each way.
 	hungUp [unprompted + 1]instant
 }
@@ -61,6 +65,12 @@ func (p *process) meet() {
 	defer p.node.mu.Unlock()
 	p.met = true
 	delete(p.node.departed, p.key)
+}
+
+func (p *process) expectExit() {
+	p.node.mu.Lock()
+	defer p.node.mu.Unlock()
+	p.exiting = true
 }
 
 // hangUp records that one of its links has ended.
@@ -124,8 +134,13 @@ func (p *process) pronounce(e *Ending) {
 	if e.Verdict == Died {
 		p.depart()
 	}
-	sessions, _ := p.parts()
+	p.node.mu.Lock()
+	sessions, exiting := slices.Clone(p.sessions), p.exiting
+	p.node.mu.Unlock()
 	for _, s := range sessions {
+		if exiting {
+			e = &Ending{Orderly: true, Err: errs.Remote.Errorf("%s %w and exited; see its log for why it stopped early", s.name(), ErrLeft)}
+		}
 		s.end(e)
 	}
 }

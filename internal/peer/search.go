@@ -93,8 +93,9 @@ func (n *Node) newSearch(addrs []netip.AddrPort, h hello, lead time.Duration) *s
 		judge: newJudge(r, len(addrs), now(), lead), turns: make([]turn, len(addrs)), attempts: make(chan *attempt),
 	}
 	for i := range s.turns {
-		s.turns[i] = turn{due: s.judge.start + time.Duration(i)*stagger, lastShort: never}
+		s.turns[i].lastShort = never
 	}
+	s.rotate(0, s.judge.start)
 	return s
 }
 
@@ -190,6 +191,18 @@ func (s *search) record(a *attempt) {
 		}
 	}
 	s.pass(a, t+pause)
+	if a.held {
+		s.rotate(a.addr+1, t)
+	}
+}
+
+// rotate has the addresses dialled in turn, beginning at some position. After a handshake that
+// led nowhere, the next address must get a head start: a proxy completes handshakes for an
+// address that it cannot reach, and may always be faster than the peer is at another.
+func (s *search) rotate(first int, from instant) {
+	for i := range s.turns {
+		s.turns[(first+i)%len(s.turns)].due = from + time.Duration(i)*stagger
+	}
 }
 
 // pass lets the next dial to a's address begin at some time.

@@ -181,6 +181,8 @@ func (s *session) dispatch(f frame) (then func(), err error) {
 			s.process.depart()
 			s.end(ending)
 		}, nil
+	case f.kind == frameExit:
+		return s.process.expectExit, nil
 	case f.kind == frameTrouble:
 		var n Notice
 		if err := wire.Decode(f.body, &n); err != nil {
@@ -251,6 +253,12 @@ func (s *session) explain(e *Ending) *Ending {
 		explained.Err = fmt.Errorf("%w; before that it reported: %s", e.Err, s.trouble)
 	}
 	return &explained
+}
+
+func (s *session) announceExit() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.send(frameExit, 0, nil)
 }
 
 func (s *session) leave() {

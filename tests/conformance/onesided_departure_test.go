@@ -38,6 +38,34 @@ func TestOperationOnARankThatHasLeftFails(t *testing.T) {
 	})
 }
 
+// Many programs never destroy their communicators. PyTorch ends a rank whose queryLastError
+// tells of a failure, and NCCL's own transports tell of none when another rank exits.
+func TestARankThatExitsWithoutClosingFailsOnlyTheWaitsForIt(t *testing.T) {
+	on{newest: true, plain: true, apart: true}.oneSided(t, func(s suite) {
+		tm := s.team(3, 1, 100)
+		x := tm.contexts[0]
+		s.Wait(must(x.Put(tm.put(0, 1, 0, 100)))(s))
+		link := s.Connect(s.Process(1).Open(harness.NewestNet), 0, s.Process(0).Open(harness.NewestNet), 0)
+		receive := must(link.Recv.Expect(link.Recv.Memory(8, harness.Host).Span))(s)
+
+		s.Process(1).Exit(0)
+		s.promptly("the wait", func() { s.fails(s.Finish(receive), harness.RemoteError) })
+		s.warnedOnce(`pid \d+.*exited`)
+		s.stays(func() (bool, error) { return s.failed(x) }, "queryLastError tells of a failure")
+		s.Wait(must(x.Put(tm.put(0, 2, 0, 100)))(s))
+		s.assert(len(s.Warnings()) == 0, "a rank that finished was warned about")
+	})
+}
+
+func TestARankThatExitsWithAnErrorHasDied(t *testing.T) {
+	on{newest: true, plain: true, apart: true}.oneSided(t, func(s suite) {
+		tm := s.team(2, 1, 100)
+		s.Process(1).Exit(1)
+		s.promptly("noticing", func() { s.Must(s.Poll(tm.contexts[0].Failed)) })
+		s.warned("has died")
+	})
+}
+
 func TestErrorDelayWithholdsARankThatHasLeft(t *testing.T) {
 	on{newest: true, rig: settings(forAges)}.oneSided(t, func(s suite) {
 		tm := s.teamWithLeaver()
