@@ -85,7 +85,8 @@ func (s *search) dial(ctx context.Context, a *attempt) {
 		// The peer may have taken the stream, and would take no other in its place.
 		a.outcome, a.final = localFault, s.hello.Purpose == openStream
 	case now()-connected < atOnce:
-		a.err, a.outcome = fmt.Errorf("it dropped the connection without answering: %w", a.err), dropped
+		a.err = fmt.Errorf("it dropped the connection without answering: %w", a.err)
+		a.outcome, a.hungUp = dropped, hangUpOf(status) == unprompted
 	default:
 		a.outcome, a.held, a.hungUp = timedOut, true, hangUpOf(status) == unprompted
 	}

@@ -180,9 +180,12 @@ func (s *search) record(a *attempt) {
 	if errors.Is(a.err, errSurplus) {
 		j.hear(a.began) // a handshake was completed
 	} else {
-		if a.hungUp {
+		switch {
+		case a.hungUp && a.held:
 			j.meet(t)
 			j.hungUp(unprompted, t)
+		case a.hungUp:
+			j.closedAtOnce(a.addr, t)
 		}
 		j.fail(a.addr, a.outcome, a.began, t)
 		pause = j.pause(a.addr)

@@ -147,6 +147,8 @@ type record struct {
 	run      int
 	runStart instant
 	retries  int
+	// closed is when the far end last hung up on a dial at once.
+	closed instant
 }
 
 // judge weighs the evidence of one search for a peer.
@@ -170,7 +172,7 @@ type judge struct {
 func newJudge(r rules, addrs int, now instant, lead time.Duration) *judge {
 	j := &judge{rules: r, addrs: make([]record, addrs), start: now, met: !r.first, since: now - lead, heard: never}
 	for i := range j.addrs {
-		j.addrs[i].asked = now
+		j.addrs[i] = record{asked: now, closed: never}
 	}
 	return j
 }
@@ -198,6 +200,11 @@ func (j *judge) hungUp(how hangUp, at instant) {
 	}
 }
 
+// closedAtOnce records that the far end of a dial to the address at a position hung up before
+// it could be told from a proxy, or from a live Keel that is full. Those go on taking connections,
+// so it counts as the peer's own hang-up only if a refusal follows.
+func (j *judge) closedAtOnce(addr int, at instant) { j.addrs[addr].closed = at }
+
 // proxyWait is how long a handshake must stay open to show that the peer itself holds it.
 func (j *judge) proxyWait() time.Duration { return min(j.timeout/2, longestProxyWait) }
 
@@ -216,6 +223,10 @@ func (j *judge) fail(addr int, o outcome, began, now instant) {
 		return
 	}
 	r.asked = max(r.asked, began)
+	if o == refused && now-r.closed < lifeSpan {
+		j.meet(now)
+		j.hungUp(unprompted, now)
+	}
 	if o != timedOut && !r.free() {
 		r.retries++
 	}

@@ -129,6 +129,9 @@ func heldOpen(from, to time.Duration) func(*judge, time.Duration) {
 	}
 }
 
+// closedAtOnce is a first dial on which the far end hangs up without delay.
+func closedAtOnce(j *judge, _ time.Duration) { j.closedAtOnce(0, origin) }
+
 func TestVerdicts(t *testing.T) {
 	const limit = 200 * second
 	var nothing standing
@@ -171,6 +174,8 @@ func TestVerdicts(t *testing.T) {
 		"first dial refused":            {world{dialling, 1, always(refused), nil}, Unreachable, 59500 * ms, 61 * second},
 		"first dial without a route":    {world{dialling, 1, always(noRoute), nil}, Unreachable, 59500 * ms, 61 * second},
 		"first dial dropped":            {world{dialling, 1, always(dropped), nil}, Unreachable, 59500 * ms, 61 * second},
+		"killed as it is first dialled": {world{dialling, 1, always(refused), closedAtOnce}, Died, 500 * ms, 800 * ms},
+		"first dial, the peer is full":  {world{dialling, 2, each(dropped, refused), closedAtOnce}, Unreachable, 59500 * ms, 61 * second},
 		"first dial, no retries":        {world{rules{timeout: time.Minute, first: true}, 1, always(refused), nil}, Unreachable, 0, 0},
 		"first dial meets a stranger":   {world{dialling, 2, each(stranger, vacant), nil}, Stale, 0, 0},
 		"first dial, one stranger":      {world{dialling, 2, each(timedOut, stranger), nil}, Unknown, 0, limit},
