@@ -201,3 +201,23 @@ func TestHostsWithInterfaces(t *testing.T) {
 		compareNetworks(t, n, setting{env: env})
 	})
 }
+
+// Hosts on which a transport that tries to be cleverer than NCCL goes wrong. The generator meets them only now and then.
+func TestKnownHosts(t *testing.T) {
+	management := link{name: "eth0", cabled: true, addresses: []string{"10.1.0.%d/24"}}
+	dualStack := link{name: "eth1", cabled: true, addresses: []string{"10.2.0.%d/24", "fd02::%d/64"}}
+	infiniband := link{name: "ib0", cabled: true, addresses: []string{"10.3.0.%d/24"}}
+	bridge := link{name: "br-uplink", cabled: true, addresses: []string{"10.4.0.%d/24"}}
+	container := link{name: "veth1a2b", addresses: []string{"fe80::aa:%d/64"}}
+	for name, c := range map[string]struct {
+		network
+		env []string
+	}{
+		"UplinkOnABridge":        {network{bridge, container}, nil},
+		"ExclusionsBesideIPoIB":  {network{management, infiniband}, []string{"NCCL_SOCKET_IFNAME=^docker0,lo"}},
+		"RootNamedOnASecondLink": {network{management, dualStack}, []string{"NCCL_COMM_ID=" + rootName + ":23456"}},
+		"RootOnIPv6":             {network{management, dualStack}, []string{"NCCL_COMM_ID=[fd02::1]:23456"}},
+	} {
+		t.Run(name, func(t *testing.T) { compareNetworks(t, c.network, setting{env: c.env}) })
+	}
+}
