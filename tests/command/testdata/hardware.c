@@ -1,7 +1,7 @@
 // Preloaded into the command, this configures the simulated NIC from the environment.
 //
 //   HARDWARE  a device for each comma-separated entry, which names how it differs from a
-//             sound RoCE port: ib, down, mtu1024, slow, noaddress, blackhole, dmabuf
+//             sound RoCE port: ib, down, mtu1024, slow, noaddress, blackhole, dmabuf, connectx8
 //   SUBNET    the second byte of their addresses
 //   CORRUPT   if set, a bit flips in each large two-sided transfer
 #include <stdlib.h>
@@ -23,6 +23,7 @@ __attribute__((constructor)) static void configure(void) {
     devices[i] = (struct simnic_device){
         .name = {'s', 'i', 'm', '0' + i}, .guid = 1 + i, .ports = 1, .max_qps = 1 << 18, .max_wrs = 32768,
         .max_cqes = 1 << 20, .max_reads = 16, .max_inline = 512, .atomics = true, .dmabuf = strstr(is, "dmabuf")};
+    if (strstr(is, "connectx8")) strcpy(devices[i].name, "mlx5_8");
     ports[i] = (struct simnic_port){
         .infiniband = ib, .lid = ib ? 1 + i + subnet * MOST : 0, .down = strstr(is, "down"), .width = FOUR_LANES,
         .speed = strstr(is, "slow") ? QDR : EDR, .mtu = strstr(is, "mtu1024") ? 1024 : 4096, .max_message = 1 << 30,
