@@ -119,9 +119,9 @@ func (f *Filter) Surprises(variable string, all []Candidate) (warnings []string)
 			if t.Port != Unset {
 				t.Name += fmt.Sprint(":", t.Port)
 			}
-			warnings = append(warnings, fmt.Sprintf("%s=%s: %q matches nothing on this host; check its spelling and port", variable, f.Text, t.Name))
+			warnings = append(warnings, fmt.Sprintf("%s=%s: %q matches nothing on this host; check its spelling and port", variable, printable(f.Text), t.Name))
 		case whole && longer != nil:
-			warnings = append(warnings, fmt.Sprintf("%s=%s: %q also matches %s; put = before the list to match whole names", variable, f.Text, t.Name, strings.Join(longer, ", ")))
+			warnings = append(warnings, fmt.Sprintf("%s=%s: %q also matches %s; put = before the list to match whole names", variable, printable(f.Text), t.Name, strings.Join(longer, ", ")))
 		}
 	}
 	return warnings

@@ -98,7 +98,7 @@ func TestDoubtfulValuesAreNamedWithTheValueInForce(t *testing.T) {
 
 // No value of NCCL's is refused or breaks a line of the log, and what is in force is then taken as written.
 func FuzzNCCLsVariables(f *testing.F) {
-	for _, value := range []string{"-7", "0x7fffffffff", "^=a:1:2,b", "fd00::/8x", "1\n2"} {
+	for _, value := range []string{"-7", "0x7fffffffff", "^=a:1:2,b", "fd00::/8x", "1\n2", ",0", "^,"} {
 		f.Add(value)
 	}
 	f.Fuzz(func(t *testing.T, value string) {

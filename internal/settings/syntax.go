@@ -263,5 +263,11 @@ func filter(to *Filter, allowed string, shortest, most int) syntax {
 		}
 		*to, r = parseFilter(value, most)
 		return r
-	}, func() string { return to.String() }}
+	}, func() string {
+		list := to.String()
+		if list != "" && len(list) < shortest {
+			return list + "," // which makes it long enough to count, if it is typed as shown
+		}
+		return list
+	}}
 }
