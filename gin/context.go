@@ -26,7 +26,7 @@ type Context struct {
 	waiters               atomic.Int32
 	operating, exchanging atomic.Bool
 
-	// mu guards the rest, and makes its holder the thread that drives the gate. It is not
+	// mu guards the rest, and makes its holder the thread that drives the data path. It is not
 	// held during a callback, nor while a window is closed. The caller may read closed without it.
 	mu    sync.Mutex
 	peers []peer

@@ -14,8 +14,8 @@ import (
 
 	"keel/gin/internal/presence"
 	"keel/internal/clock"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/task"
 )
 
@@ -66,7 +66,7 @@ type member struct {
 
 	// Only the patrol touches these.
 	activity  unchanged[uint64]
-	lanes     map[*gate.Lane]unchanged[*gate.Op]
+	lanes     map[*datapath.RMALane]unchanged[uint64] // of their finished operations
 	exchanges map[*Context]unchanged[int]
 }
 
@@ -135,19 +135,23 @@ func (m *member) patrol() {
 // A lane that is idle stays as it is, so that a rank which has done its part causes no error.
 func (m *member) checkLanes() bool {
 	g, before := m.group, m.lanes
-	m.lanes = map[*gate.Lane]unchanged[*gate.Op]{}
+	m.lanes = map[*datapath.RMALane]unchanged[uint64]{}
 	var awaited []int
 	g.eachGate(func(x *Gate) {
-		x.eachUnfinished(func(rank int, l *gate.Lane) {
-			oldest := before[l]
-			stuck := oldest.observe(l.Oldest)
-			m.lanes[l] = oldest
+		for position := range x.busyLanes {
+			if position >= x.FlushLane(0) {
+				break
+			}
+			rank, lane := position%x.Ranks, &x.Data.Lanes[position]
+			finished := before[lane]
+			stuck := finished.observe(lane.Tally().Finished)
+			m.lanes[lane] = finished
 			if stuck >= stuckAfter && g.presence.Left(rank) {
-				x.transport.Halt(l, &RankError{Rank: rank, Err: gone("while operations on it were unfinished")}, false)
+				x.transport.Halt(position, &RankError{Rank: rank, Err: gone("while operations on it were unfinished")}, false)
 			} else if stuck >= watchAfter {
 				awaited = append(awaited, rank)
 			}
-		})
+		}
 	})
 	for _, rank := range awaited {
 		g.presence.Watch(rank)

@@ -3,16 +3,22 @@ package gin
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"keel/gin/internal/engine"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/stat"
+	"keel/internal/task"
 	"keel/internal/undo"
 	"keel/internal/wire"
 )
 
-const maxIndices = 1024
+const (
+	maxIndices = 1024
+	// flushPatience is far more than a read through a NIC's loopback takes.
+	flushPatience = 500 * time.Millisecond
+)
 
 // Gate is a context without the conveniences of Go, as NCCL drives it. It is for
 // Keel's own packages, and may change in any release.
@@ -43,7 +49,7 @@ func (g *Group) NewGate(ctx context.Context, indices, stride, trafficClass int) 
 	blocks := make([][]byte, g.size)
 	for peer := range blocks {
 		s := shape{indices: uint32(indices), stride: uint32(stride)}
-		if mine == nil && x.Lane(0, peer).Peer != 0 {
+		if mine == nil && x.Lane(0, peer).Connected() {
 			s.offer = wire.Encode(x.transport.Offer(peer))
 		}
 		blocks[peer] = verdictOf(wire.Encode(&s), mine)
@@ -78,22 +84,21 @@ func (x *Gate) build(stride int) (err error) {
 	if err := g.Err(); err != nil {
 		return err
 	}
-	if x.Gate, err = gate.NewContext(x.Ledger, x.Log, g.team, x.Indices, g.size, x.Fabric == nil); err != nil {
+	config := datapath.ContextConfig{Team: g.team, Indices: x.Indices, Rank: g.rank, Ranks: g.size, Software: x.Fabric == nil}
+	if x.Data, err = datapath.NewContext(x.Ledger, x.Log, config); err != nil {
 		return err
 	}
-	x.undo.Do(x.Gate.Free)
-	x.Tallies = make([]engine.Tally, g.size)
+	x.undo.Do(x.Data.Free)
 	for index := range x.Indices {
 		for peer := g.rank % stride; peer < g.size; peer += stride {
-			x.Lane(index, peer).Peer = 1
+			x.Lane(index, peer).Connect()
 		}
 	}
-	x.Gate.Anchor().Name = func() string { return "one-sided traffic of " + g.String() }
+	x.Data.Anchor().Name = func() string { return "one-sided traffic of " + g.String() }
 	if x.transport, err = g.domain.NewContext(&x.Spec); err != nil {
 		return err
 	}
 	x.undo.Push(x.transport.Close)
-	x.Gate.Anchor().Handler = x.transport
 	return nil
 }
 
@@ -106,7 +111,7 @@ func (x *Gate) connect(ctx context.Context, stride int, blocks [][]byte) error {
 			err = errs.Remote.Errorf("its offer is damaged: %w", err)
 		case int(s.indices) != x.Indices || int(s.stride) != stride:
 			err = errs.Usage.Errorf("it asks for %d indices with a stride of %d, and rank %d for %d with %d", s.indices, s.stride, x.Rank, x.Indices, stride)
-		case x.Lane(0, peer).Peer != 0:
+		case x.Lane(0, peer).Connected():
 			err = x.transport.Connect(ctx, peer, s.offer)
 		}
 		if err != nil {
@@ -133,56 +138,57 @@ func (x *Gate) enrol() error {
 	return g.Err()
 }
 
+// What follows looks over all lanes by their counters, which needs no lock: a post never waits for such a walk.
+
 // abandon fails the lanes to a rank, after finishing what it had satisfied.
 func (x *Gate) abandon(rank int, err error) {
-	x.Locked(func() {
-		x.Gate.Poll()
-		for index := range x.Indices {
-			x.transport.Halt(x.Lane(index, rank), err, false)
-		}
-	})
+	x.Locked(x.Data.Poll)
+	for index := range x.Indices {
+		x.transport.Halt(x.Position(index, rank), err, false)
+	}
 	x.transport.Shun(rank)
 }
 
-// eachUnfinished calls f, with the gate locked, for each lane to a rank that has unfinished operations.
-func (x *Gate) eachUnfinished(f func(rank int, l *gate.Lane)) {
-	if x.Gate.Taken.Load() == x.Gate.Returned.Load() {
+// busyLanes yields the position of each lane that has unfinished operations.
+func (x *Gate) busyLanes(yield func(lane int) bool) {
+	if x.Data.Taken() == x.Data.Returned() {
 		return
 	}
-	x.Locked(func() {
-		x.Gate.Poll()
-		for i := range x.Indices * x.Ranks {
-			if l := &x.Gate.Lanes[i]; l.Oldest != nil {
-				f(i%x.Ranks, l)
-			}
-		}
-	})
-}
-
-// forget makes sure that no operation uses a window any more.
-func (x *Gate) forget(w, spare *gate.Window) {
-	x.Locked(func() {
-		if x.Gate.Taken.Load() != x.Gate.Returned.Load() {
-			x.Gate.Poll()
-			for i := range x.Gate.Lanes {
-				if l := &x.Gate.Lanes[i]; x.uses(l, w) {
-					x.transport.Halt(l, engine.ErrDeregistered, true)
-				}
-			}
-		}
-		x.transport.Forget(w, spare)
-	})
-}
-
-// uses needs the gate's lock. What a NIC has been given needs only its local window.
-func (x *Gate) uses(l *gate.Lane, w *gate.Window) bool {
-	given := x.Fabric != nil
-	for op := l.Oldest; op != nil; op = op.Next() {
-		if given = given && op != l.Waiting; op.Uses(w) && (!given || op.Local.Window == w) {
-			return true
+	x.Locked(x.Data.Poll)
+	for lane := range x.Data.Lanes {
+		if x.Data.Lanes[lane].Busy() && !yield(lane) {
+			return
 		}
 	}
-	return false
+}
+
+// forget makes sure that no operation uses a window any more. spare is another in GPU memory, or nil.
+func (x *Gate) forget(w, spare *datapath.Window) {
+	x.Locked(func() { x.Data.Redirect(w, spare) })
+	for lane := range x.busyLanes {
+		if lane >= x.FlushLane(0) {
+			x.awaitFlushes(lane, w)
+		}
+		if x.uses(lane, w) {
+			x.transport.Halt(lane, engine.ErrDeregistered, true)
+		}
+	}
+}
+
+// awaitFlushes waits for the flushes of a lane that are reading a window. They need no peer.
+func (x *Gate) awaitFlushes(lane int, w *datapath.Window) {
+	ctx, cancel := task.Timeout(context.Background(), flushPatience, nil)
+	defer cancel()
+	_ = task.Poll(ctx, func() (bool, error) { // the caller looks again
+		x.Locked(x.Data.Poll)
+		return !x.uses(lane, w), nil
+	})
+}
+
+func (x *Gate) uses(lane int, w *datapath.Window) bool {
+	x.Data.Lock()
+	defer x.Data.Unlock()
+	return x.Data.Uses(lane, w)
 }
 
 // Close releases the context and its requests, and waits for no peer.
@@ -190,29 +196,25 @@ func (x *Gate) Close() error { return x.undo.Run() }
 
 // flows reports the peers that have had traffic.
 func (x *Gate) flows() (flows []stat.Flow) {
-	const mostCounted = 4096 // the data path waits for this walk
-	x.Locked(func() {
-		for peer, tally := range x.Tallies {
-			f := stat.Flow{Kind: "one-sided", Rank: peer, State: "ok", Bytes: tally.Bytes, Requests: tally.Ops, Finished: tally.Ops}
-			for index := range x.Indices {
-				l, submitted := x.Lane(index, peer), true
-				for op := l.Oldest; op != nil && f.Pending < mostCounted; op = op.Next() {
-					if f.Pending++; submitted && op != l.Waiting {
-						f.Finished--
-					} else {
-						submitted = false
-					}
-				}
-				if l.Failed() {
-					f.State, f.Error = "failed", x.Gate.Cause(int(l.Index)).Error()
-				}
-			}
-			if f.Requests > 0 || f.Pending > 0 || f.Error != "" {
-				f.Peer = fmt.Sprintf("rank %d", peer)
-				f.NIC, f.PeerNIC = x.transport.Route(peer)
-				flows = append(flows, f)
+	for peer := range x.Ranks {
+		f := stat.Flow{Kind: "one-sided", Rank: peer, State: "ok"}
+		for index := range x.Indices {
+			lane := x.Lane(index, peer)
+			tally := lane.Tally()
+			f.Bytes += tally.Bytes
+			f.Requests += tally.Posted
+			f.Finished += tally.Finished
+			if lane.Failed() {
+				f.State = "failed"
+				f.Error = x.Data.Cause(x.Position(index, peer)).Error()
 			}
 		}
-	})
+		if f.Requests > 0 || f.Error != "" {
+			f.Pending = f.Requests - f.Finished
+			f.Peer = fmt.Sprintf("rank %d", peer)
+			f.NIC, f.PeerNIC = x.transport.Route(peer)
+			flows = append(flows, f)
+		}
+	}
 	return flows
 }

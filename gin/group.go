@@ -75,7 +75,7 @@ type Group struct {
 	// presence knows which ranks have left. It is set under mu.
 	presence *presence.Tracker
 
-	// mu is taken after a context's lock, and before any gate's.
+	// mu is taken after a context's lock, and before any owner word.
 	mu      sync.Mutex
 	gates   map[*Gate]struct{}
 	windows map[*Window]struct{}

@@ -8,8 +8,8 @@ import (
 
 	"keel/internal/clock"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 )
 
 // leg is how far an exchange has got with one peer. mailbox.go describes the protocol.
@@ -53,7 +53,7 @@ func (m *mailbox) invite(r *run, peer int) {
 			return
 		}
 		own := shared.window.c.On(me)
-		d.block = gate.Remote{Addr: own.Addr + cmem.Addr(shared.base+shared.blocks[peer].Offset), Size: uint64(shared.blocks[peer].Size), RKeys: own.RKeys}
+		d.block = datapath.Remote{Addr: own.Addr + cmem.Addr(shared.base+shared.blocks[peer].Offset), Size: uint64(shared.blocks[peer].Size), RKeys: own.RKeys}
 	}
 	m.boxes[peer].out, m.legs[peer].invited = d, true
 	m.raise(r, peer, markReady, m.field(me, unsafe.Offsetof(box{}.in), descriptorSize), m.field(peer, unsafe.Offsetof(box{}.out), descriptorSize))
@@ -76,7 +76,7 @@ func (m *mailbox) step(r *run, peer int, failure error) bool {
 	}
 	// A peer that has given this rank up takes no notice any more, and a NIC would go on retrying it.
 	if l.err == nil && (broken && (!heard || !l.notified) || failure != nil && l.pending > 0) {
-		l.err = cmp.Or(m.context.gate.Gate.Cause(peer), failure)
+		l.err = cmp.Or(m.context.gate.Data.Cause(peer), failure)
 	}
 	if left && l.err == nil && !heard && !cancelled {
 		l.err = m.context.group.fail(peer, gone("without finishing an alltoall with %s", m.context.group))
@@ -153,7 +153,7 @@ func (m *mailbox) serve(r *run, peer int) {
 	if err != nil || theirs.block.Size == 0 {
 		return
 	}
-	*m.blocks.c.On(peer) = theirs.block
+	m.blocks.c.SetOn(peer, theirs.block)
 	far := m.blocks.Span(0, int(theirs.block.Size))
 	if l.moving, m.moving = true, m.moving+1; r.options.Algorithm == ByGet {
 		m.post(get(peer, private.span(peer), far))

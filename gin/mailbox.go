@@ -9,8 +9,8 @@ import (
 
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 )
 
 // An exchange needs no collective step. A rank sends each peer a descriptor, which
@@ -25,7 +25,7 @@ import (
 // descriptor is a rank's side of one exchange with one peer.
 type descriptor struct {
 	// block is the one that the peer accesses.
-	block         gate.Remote
+	block         datapath.Remote
 	send, receive uint64
 	algorithm     uint64
 }

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"slices"
 
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 )
 
 // Kind is what an operation does.
@@ -36,7 +36,7 @@ type OpError struct {
 func (e *OpError) Error() string { return fmt.Sprintf("%s on rank %d: %v", e.Kind, e.Rank, e.Err) }
 func (e *OpError) Unwrap() error { return e.Err }
 
-// operation is a call's arguments, and how much of it has been handed to the gate.
+// operation is a call's arguments, and how much of it has been handed to the data path.
 type operation struct {
 	kind          Kind
 	rank          int
@@ -104,8 +104,8 @@ func (o *operation) check(g *Group) error {
 	return err
 }
 
-// next cuts off what one request of the gate can do.
-func (o *operation) next() (t gate.Transfer, signals, last bool) {
+// next cuts off what one request of the data path can do.
+func (o *operation) next() (t datapath.Transfer, signals, last bool) {
 	if o.bytes > 0 {
 		var here, there int
 		t.Local, here = o.local.run()
@@ -116,7 +116,7 @@ func (o *operation) next() (t gate.Transfer, signals, last bool) {
 	if o.bytes > 0 || !o.adds() {
 		return t, false, o.bytes == 0
 	}
-	t.Signal, t.Value = gate.Place{Window: o.word.window.c, Offset: uint64(o.word.offset)}, o.value
+	t.Signal, t.Value = datapath.Place{Window: o.word.window.c, Offset: uint64(o.word.offset)}, o.value
 	if len(o.more) == 0 {
 		return t, true, true
 	}

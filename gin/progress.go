@@ -5,10 +5,10 @@ import (
 	"slices"
 
 	"keel/internal/cmem"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 )
 
-// maxFragments is how many requests a context has in the gate for one rank. It is
+// maxFragments is how many requests a context has in the data path for one rank. It is
 // several send queues' worth, so that the NIC does not run dry between two calls.
 const maxFragments = 1024
 
@@ -47,13 +47,13 @@ func (q *transfers) pop() *transfer {
 }
 
 type fragment struct {
-	op *gate.Op
+	op *datapath.Op
 	of *transfer
 }
 
 // peer is a context's queue to one rank.
 type peer struct {
-	// fragments from oldest on are in the gate; parked transfers wait for room there.
+	// fragments from oldest on are in the data path; parked transfers wait for room there.
 	fragments  []fragment
 	oldest     int
 	parked     transfers
@@ -107,7 +107,7 @@ func (c *Context) addSpare() error {
 	return nil
 }
 
-// issue hands the gate as much of the parked transfers as there is room for, in order.
+// issue hands the data path as much of the parked transfers as there is room for, in order.
 func (c *Context) issue(p *peer) {
 	for p.parked.first != nil && len(p.fragments)-p.oldest < maxFragments {
 		t := p.parked.first
@@ -125,14 +125,14 @@ func (c *Context) issue(p *peer) {
 }
 
 func (c *Context) issueOne(p *peer, t *transfer) error {
-	kind := gate.Put
+	kind := datapath.Put
 	if t.kind == KindGet {
-		kind = gate.Get
+		kind = datapath.Get
 	}
 	piece, signals, last := t.operation.next()
 	// What is hinted leaves with the next fragment that is not, or the next progress.
 	hinted := !last || t.next != nil || len(p.fragments)-p.oldest >= batchFrom
-	op, err := c.gate.Gate.Issue(0, t.rank, kind, &piece, signals, hinted)
+	op, err := c.gate.Data.Issue(0, t.rank, kind, &piece, signals, hinted)
 	if err != nil {
 		return err
 	}
@@ -152,9 +152,9 @@ func (c *Context) settle(t *transfer) {
 
 // reap takes back the fragments that have finished, which they do in order.
 func (c *Context) reap(p *peer) {
-	for ; p.oldest < len(p.fragments) && p.fragments[p.oldest].op.Pending.Load() == 0; p.oldest++ {
+	for ; p.oldest < len(p.fragments) && !p.fragments[p.oldest].op.Pending(); p.oldest++ {
 		f := p.fragments[p.oldest]
-		if err := c.gate.Gate.Reap(f.op); f.of.err == nil {
+		if err := c.gate.Data.Reap(f.op); f.of.err == nil {
 			f.of.err = err
 		}
 		f.of.fragments--
@@ -164,8 +164,8 @@ func (c *Context) reap(p *peer) {
 
 // advance moves the operations on, and reports whether a fragment has finished.
 func (c *Context) advance() (moved bool) {
-	g := c.gate.Gate
-	before := g.Returned.Load()
+	g := c.gate.Data
+	before := g.Returned()
 	if err := g.Progress(); err != nil {
 		for rank := range c.peers {
 			c.gate.abandon(rank, err)
@@ -187,7 +187,7 @@ func (c *Context) advance() (moved bool) {
 	if len(c.busy) == 0 && c.operating.Load() {
 		c.operating.Store(false)
 	}
-	return g.Returned.Load() != before
+	return g.Returned() != before
 }
 
 // Progress advances the context's operations and exchanges, and runs the callbacks

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keel/gin"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/settings"
 )
 
@@ -141,20 +141,20 @@ func TestWhatWaitsForAPeerLiesOutsideTheHeapUntilMemoryEnds(t *testing.T) {
 			gates[i], err = me.NewGate(me.ctx, 2, 1, settings.Unset)
 			return err
 		})
-		g, addition := gates[0].Gate, &gate.Transfer{Signal: gate.Place{Window: win.Gate()}, Value: 1}
+		g, addition := gates[0].Data, &datapath.Transfer{Signal: datapath.Place{Window: win.Gate()}, Value: 1}
 		posted := 0
 		add = func() error {
 			posted++
-			_, err := g.Issue(posted/100%2, 1, gate.Put, addition, true, true)
+			_, err := g.Issue(posted/100%2, 1, datapath.Put, addition, true, true)
 			return err
 		}
-		var last [2]*gate.Op
+		var last [2]*datapath.Op
 		finish = func() (err error) {
 			for index := range last {
-				if last[index], err = g.Issue(index, 1, gate.Put, new(gate.Transfer), false, false); err != nil {
+				if last[index], err = g.Issue(index, 1, datapath.Put, new(datapath.Transfer), false, false); err != nil {
 					return err
 				}
-				for last[index].Pending.Load() != 0 && err == nil {
+				for last[index].Pending() && err == nil {
 					err = cmp.Or(g.Progress(), w[0].ctx.Err())
 					runtime.Gosched()
 				}

@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 )
 
 // Segment is a run of bytes.
@@ -76,7 +76,7 @@ type cursor struct {
 }
 
 // run returns the contiguous bytes at the cursor. Some must be left.
-func (c *cursor) run() (gate.Place, int) {
+func (c *cursor) run() (datapath.Place, int) {
 	for c.at(c.index).Size == c.used {
 		c.index, c.used = c.index+1, 0
 	}
@@ -85,7 +85,7 @@ func (c *cursor) run() (gate.Place, int) {
 		s.Size *= c.count // the blocks touch, so they go as one
 		c.first.Size, c.count = s.Size, 1
 	}
-	return gate.Place{Window: c.window.c, Offset: uint64(s.Offset + c.used)}, s.Size - c.used
+	return datapath.Place{Window: c.window.c, Offset: uint64(s.Offset + c.used)}, s.Size - c.used
 }
 
 // Word is an aligned 64-bit counter in a window.

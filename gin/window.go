@@ -8,8 +8,8 @@ import (
 
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/undo"
 	"keel/internal/wire"
 	"keel/verbs"
@@ -25,7 +25,7 @@ type Window struct {
 	lends  bool
 	bytes  []byte
 	pin    runtime.Pinner
-	c      *gate.Window
+	c      *datapath.Window
 	closed atomic.Bool
 	undo   undo.Stack
 }
@@ -101,23 +101,13 @@ func (w *Window) open() (err error) {
 	if err := g.device.Admit(m); err != nil {
 		return err
 	}
-	if w.c, err = cmem.New[gate.Window](g.in.Ledger); err != nil {
+	if w.c, err = datapath.NewWindow(g.in.Ledger, m, g.team, g.size); err != nil {
 		return err
 	}
-	w.undo.Do(func() { cmem.Free(g.in.Ledger, w.c) })
-	remotes, err := cmem.Make[gate.Remote](g.in.Ledger, g.size)
-	if err != nil {
-		return err
-	}
-	w.undo.Do(func() { cmem.Free(g.in.Ledger, &remotes[0]) })
-	if *w.c = (gate.Window{Addr: m.Addr, Size: m.Size, Team: g.team, Remotes: &remotes[0]}); m.GPU {
-		w.c.GPU = 1
-	}
-	if m.GPU || m.DMABuf != nil {
-		w.c.Opaque = 1
-	}
+	w.undo.Do(func() { w.c.Free(g.in.Ledger) })
+	var own datapath.Remote
 	if w.exposure != engine.Private {
-		remotes[g.rank] = gate.Remote{Addr: m.Addr, Size: m.Size}
+		own = datapath.Remote{Addr: m.Addr, Size: m.Size}
 	}
 	g.mu.Lock()
 	closed := g.closed
@@ -126,12 +116,13 @@ func (w *Window) open() (err error) {
 		return errClosed
 	}
 	if m.Size > 0 {
-		release, err := g.domain.Expose(m, w.exposure, w.c, &remotes[g.rank])
+		release, err := g.domain.Expose(m, w.exposure, w.c, &own)
 		if err != nil {
 			return err
 		}
 		w.undo.Push(release)
 	}
+	w.c.SetOn(g.rank, own)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.windows[w] = struct{}{}
@@ -151,8 +142,8 @@ func (g *Group) windowAround(b []byte, e engine.Exposure) *Window {
 	return nil
 }
 
-// part is a [gate.Remote] on the wire.
-type part gate.Remote
+// part is a [datapath.Remote] on the wire.
+type part datapath.Remote
 
 func (p *part) Code(c *wire.Coder) {
 	wire.Int(c, &p.Addr)
@@ -166,16 +157,19 @@ func (p *part) Code(c *wire.Coder) {
 func (g *Group) share(ctx context.Context, w *Window, mine error) (*Window, error) {
 	var own []byte
 	if mine == nil {
-		own = wire.Encode((*part)(w.c.On(g.rank)))
+		p := part(w.c.On(g.rank))
+		own = wire.Encode(&p)
 	}
 	parts, err := g.agree(ctx, callRegister, own, mine)
 	if mine != nil {
 		return nil, err
 	}
 	for rank := 0; rank < len(parts) && err == nil; rank++ {
-		if err = wire.Decode(parts[rank], (*part)(w.c.On(rank))); err != nil {
+		var p part
+		if err = wire.Decode(parts[rank], &p); err != nil {
 			err = &RankError{Rank: rank, Err: errs.Remote.Errorf("its part of the window is damaged: %w", err)}
 		}
+		w.c.SetOn(rank, datapath.Remote(p))
 	}
 	if err != nil {
 		return nil, errs.Join(fmt.Errorf("registering %s: %w", w.memory, err), w.Close())
@@ -195,7 +189,7 @@ func (w *Window) Size(rank int) int {
 }
 
 // Gate is for Keel's own packages. It may change in any release.
-func (w *Window) Gate() *gate.Window { return w.c }
+func (w *Window) Gate() *datapath.Window { return w.c }
 
 // Close ends this rank's part, and waits for no peer. Nothing touches the memory
 // afterwards: operations that still use it fail, and with them all later ones
@@ -211,7 +205,7 @@ func (w *Window) Close() error {
 	}
 	g.mu.Lock()
 	delete(g.windows, w)
-	var spare *gate.Window
+	var spare *datapath.Window
 	for other := range g.windows {
 		if other.memory.GPU && other.memory.Size > 0 {
 			spare = other.c

@@ -1,8 +1,8 @@
 package ncclnet
 
 import (
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
 )
@@ -14,7 +14,7 @@ type Conn struct {
 }
 
 // Region is memory that is registered with a connection.
-type Region struct{ region gate.Region }
+type Region struct{ region datapath.Region }
 
 // Register makes memory usable on this connection. Host memory needs no
 // registration on TCP, but may have one.
@@ -23,12 +23,12 @@ func (c *Conn) Register(m verbs.Memory) (*Region, error) {
 		return nil, err
 	}
 	r, err := c.comm.Register(m)
-	return regionOf(r), c.comm.Gate.Anchor().Named(err)
+	return regionOf(r), c.comm.Data.Anchor().Named(err)
 }
 
 // Deregister ends a registration. Nothing touches the memory afterwards: if a
 // transfer is still using it, the connection fails.
-func (c *Conn) Deregister(r *Region) error { return c.comm.Deregister(r.gate()) }
+func (c *Conn) Deregister(r *Region) error { return c.comm.Deregister(r.handle()) }
 
 // Err returns why the connection has ended, or nil.
 func (c *Conn) Err() error { return c.comm.Err() }
@@ -54,7 +54,7 @@ func (c *Conn) Close() error {
 }
 
 // Gate is for Keel's own packages. It may change in any release.
-func (c *Conn) Gate() *gate.Net { return c.comm.Gate }
+func (c *Conn) Gate() *datapath.Net { return c.comm.Data }
 
 func (c *Conn) usable() error {
 	if ready, err := c.comm.Connected(); !ready && err == nil {
@@ -74,16 +74,16 @@ type Buffer struct {
 	Region *Region
 }
 
-func (c *Conn) post(kind gate.Kind, buffers ...Buffer) (*Request, error) {
+func (c *Conn) post(kind datapath.Kind, buffers ...Buffer) (*Request, error) {
 	if err := c.usable(); err != nil {
 		return nil, err
 	}
-	var room [gate.MaxGroup]gate.Buffer
+	var room [datapath.MaxGroup]datapath.Buffer
 	all := room[:0]
 	for _, b := range buffers {
-		all = append(all, gate.Buffer{Addr: b.Addr, Size: b.Size, Tag: b.Tag, Region: b.Region.gate()})
+		all = append(all, datapath.Buffer{Addr: b.Addr, Size: b.Size, Tag: b.Tag, Region: b.Region.handle()})
 	}
-	m, err := c.comm.Gate.Post(kind, all...)
+	m, err := c.comm.Data.Post(kind, all...)
 	return requestOf(m), err
 }
 
@@ -95,7 +95,7 @@ func (s *Sender) Connected() (bool, error) { return s.comm.Connected() }
 
 // Send begins to send b. It returns nil if it cannot yet, as when the receive has
 // not been posted.
-func (s *Sender) Send(b Buffer) (*Request, error) { return s.post(gate.Send, b) }
+func (s *Sender) Send(b Buffer) (*Request, error) { return s.post(datapath.Send, b) }
 
 // Receiver is the end that was accepted.
 type Receiver struct {
@@ -106,16 +106,16 @@ type Receiver struct {
 
 // Receive posts buffers that one send each will fill. It returns nil if it cannot yet.
 func (r *Receiver) Receive(buffers ...Buffer) (*Request, error) {
-	return r.post(gate.Receive, buffers...)
+	return r.post(datapath.Receive, buffers...)
 }
 
 // Flush makes received data visible to the GPU. Here nil means that it is done.
 func (r *Receiver) Flush(buffers ...Buffer) (*Request, error) {
-	return r.post(gate.ReadBack, buffers...)
+	return r.post(datapath.ReadBack, buffers...)
 }
 
 // Request is a send, receive or flush.
-type Request struct{ message gate.Message }
+type Request struct{ message datapath.Message }
 
 // Test advances the connection and reports whether the request has finished. If so,
 // it puts the size of each message in sizes, which may be nil, and the request is gone.

@@ -9,8 +9,8 @@ import (
 
 	"keel/internal/clock"
 	"keel/internal/core"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/wire"
@@ -86,7 +86,7 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 	if err != nil {
 		return nil, err
 	}
-	c, err := comm.New(n.in, d, gate.Send, ch)
+	c, err := comm.New(n.in, d, datapath.Send, ch)
 	if err != nil {
 		return nil, err
 	}
@@ -155,7 +155,7 @@ func (l *Listener) opened(ch *peer.Channel, first []byte) {
 		return
 	}
 	in := l.net.in
-	c, err := comm.New(in, l.device, gate.Receive, ch)
+	c, err := comm.New(in, l.device, datapath.Receive, ch)
 	if err != nil {
 		l.err = err
 		return

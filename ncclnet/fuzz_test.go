@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/task"
@@ -18,7 +18,7 @@ import (
 )
 
 func chunk(seq, total, offset, size uint32) []byte {
-	b, _ := binary.Append(nil, binary.LittleEndian, [...]uint32{gate.Origin + seq, total, offset, size})
+	b, _ := binary.Append(nil, binary.LittleEndian, [...]uint32{datapath.Origin + seq, total, offset, size})
 	return append(b, bytes.Repeat([]byte{1}, int(min(size, 300)))...)
 }
 

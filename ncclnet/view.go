@@ -3,15 +3,15 @@ package ncclnet
 import (
 	"unsafe"
 
-	"keel/internal/gate"
+	"keel/internal/datapath"
 )
 
 // Regions and requests lie in C memory. The public types hide their fields.
 
-func regionOf(r *gate.Region) *Region    { return (*Region)(unsafe.Pointer(r)) }
-func requestOf(m *gate.Message) *Request { return (*Request)(unsafe.Pointer(m)) }
+func regionOf(r *datapath.Region) *Region    { return (*Region)(unsafe.Pointer(r)) }
+func requestOf(m *datapath.Message) *Request { return (*Request)(unsafe.Pointer(m)) }
 
-func (r *Region) gate() *gate.Region {
+func (r *Region) handle() *datapath.Region {
 	if r == nil {
 		return nil
 	}

@@ -118,7 +118,7 @@ func dial(owner *session, dev, trafficClass int, to ncclnet.Handle) (ref, error)
 
 // hand returns what NCCL is to hold for a connection.
 func hand(c *ncclnet.Conn, owner *session) C.keel_ref {
-	return C.keel_ref(host.keep(ref(cmem.AddrOf(c.Gate())), c, owner))
+	return C.keel_ref(host.keep(ref(c.Gate().Addr()), c, owner))
 }
 
 //export keelAccept

@@ -144,8 +144,8 @@ func keelJoin(buffers *unsafe.Pointer, ranks, rank, indices C.int, listenComm C.
 			if err != nil {
 				return errs.Join(err, g.Close())
 			}
-			x.Gate.Anchor().Delay.Store(newDelay(x.Instance))
-			at = ref(cmem.AddrOf(x.Gate.RMA))
+			x.Data.Anchor().Delay.Store(newDelay(x.Instance))
+			at = ref(x.Data.Addr())
 		}
 		*collComm = C.keel_ref(host.keep(at, team{g, new(session)}, owner))
 		return nil
@@ -165,8 +165,8 @@ func keelCreateContext(collComm C.keel_ref, indices, stride, trafficClass C.int,
 		}
 		x, err := t.NewGate(context.Background(), int(indices), int(stride), int(trafficClass))
 		if err == nil {
-			x.Gate.Anchor().Delay.Store(newDelay(x.Instance))
-			*out = C.keel_ref(host.keep(ref(cmem.AddrOf(x.Gate.RMA)), x, t.members))
+			x.Data.Anchor().Delay.Store(newDelay(x.Instance))
+			*out = C.keel_ref(host.keep(ref(x.Data.Addr()), x, t.members))
 		}
 		return err
 	})

@@ -1,6 +1,6 @@
 // ncclGinPlugin_v11 to v13 and ncclRmaPlugin_v14 to v16. A function is named for
 // the version that brought its form.
-#include "../internal/gate/post.h"
+#include "../internal/datapath/rma.h"
 #include "_cgo_export.h"
 
 static ncclResult_t init(void **ctx, uint64_t commId, ncclDebugLogger_t logger) {
@@ -137,7 +137,7 @@ static ncclResult_t get_v13(void *context, int index, KEEL_GET_PARAMS, void **re
   return get_v15(context, index, GET_ARGS, 0, request);
 }
 
-// The gate knows where gets have gone, so it needs no window, which may be NULL.
+// The data path knows where gets have gone, so it needs no window, which may be NULL.
 static ncclResult_t iflush(void *context, int index, void *mhandle, uint32_t rank, void **request) {
   return keel_result(keel_rma_flush(context, index, rank, (struct keel_op **)request));
 }

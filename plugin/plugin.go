@@ -14,9 +14,9 @@ import (
 	"errors"
 	"unsafe"
 
-	_ "keel/include" // so that a change to a header rebuilds this package
+	_ "keel/include"           // so that a change to a header rebuilds this package
+	_ "keel/internal/datapath" // likewise
 	"keel/internal/errs"
-	_ "keel/internal/gate" // likewise
 	"keel/internal/ledger"
 	"keel/internal/task"
 )

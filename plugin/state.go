@@ -15,7 +15,7 @@ import (
 	"keel/ncclnet"
 )
 
-// ref is a pointer that NCCL holds. Those that the gate or NCCL follows are addresses of C
+// ref is a pointer that NCCL holds. Those that the data path or NCCL follows are addresses of C
 // memory. The rest are numbers that are odd and never reused.
 type ref uint64
 

@@ -1,8 +1,8 @@
-// What the tables of all families share. Set-up calls go to Go, and data calls to the gate.
+// What the tables of all families share. Set-up calls go to Go, and data calls to the data path.
 #ifndef KEEL_PLUGIN_TABLES_H
 #define KEEL_PLUGIN_TABLES_H
 
-#include "../internal/gate/gate.h"
+#include "../internal/datapath/net.h"
 #include "nccl_gin.h"
 #include "nccl_net.h"
 #include "nccl_rma.h"
@@ -14,7 +14,7 @@ typedef uintptr_t keel_ref;
 #define REF(pointer) ((keel_ref)(pointer))
 #define OUT(pointer) ((keel_ref *)(pointer))
 
-// The classes are numbered as NCCL's codes are, so that a table's function can jump to the gate's.
+// The classes are numbered as NCCL's codes are, so that a table's function can jump to the data path's.
 _Static_assert(KEEL_SYSTEM == (int)ncclSystemError && KEEL_REMOTE == (int)ncclRemoteError, "classes are result codes");
 static inline ncclResult_t keel_result(int class) { return (ncclResult_t)class; }
 

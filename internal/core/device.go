@@ -8,9 +8,9 @@ import (
 	"strconv"
 	"strings"
 
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/settings"
 	"keel/internal/sock"
 	"keel/verbs"
@@ -52,7 +52,7 @@ func nicDevices(nics []*fabric.NIC) (devices []*Device) {
 		c := n.Carrier
 		devices = append(devices, &Device{
 			Name: n.Name, PCIPath: n.PCIPath, GUID: n.Device.GUID, Speed: n.Port.Speed, Port: port, Rail: n.Rail, Plane: n.Plane,
-			MaxComms: c.Device.MaxQPs, MaxRecvs: gate.MaxGroup, MaxMessage: int(min(c.Port.MaxMessage, maxMessage)),
+			MaxComms: c.Device.MaxQPs, MaxRecvs: datapath.MaxGroup, MaxMessage: int(min(c.Port.MaxMessage, maxMessage)),
 			PeerMemory: c.PeerMemory, DMABuf: c.DMABuf, Members: []int{index}, NICs: []*fabric.NIC{c},
 		})
 	}
@@ -101,8 +101,8 @@ func (in *Instance) Fuse(members []int) (int, error) {
 	switch {
 	case in.Fabric == nil:
 		return 0, errs.Usage.Errorf("TCP interfaces cannot be fused")
-	case len(members) == 0 || len(members) > gate.MaxNICs:
-		return 0, errs.Usage.Errorf("cannot fuse %d NICs; a device has 1 to %d", len(members), gate.MaxNICs)
+	case len(members) == 0 || len(members) > datapath.MaxNICs:
+		return 0, errs.Usage.Errorf("cannot fuse %d NICs; a device has 1 to %d", len(members), datapath.MaxNICs)
 	case len(members) > 1 && !in.Settings.IB.MergeNICs:
 		return 0, errs.Usage.Errorf("NICs are not fused, because NCCL_IB_MERGE_NICS=0")
 	case len(in.devices) == maxDevices:

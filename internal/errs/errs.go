@@ -7,7 +7,7 @@ import (
 )
 
 // Class says whose fault an error is. It is itself an error, for [errors.Is].
-// The values cross the C gate and the wire, and are those of NCCL's result codes.
+// The values cross the data path and the wire, and are those of NCCL's result codes.
 type Class uint32
 
 // The classes. An error that carries none is a System error.

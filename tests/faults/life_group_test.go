@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 
 	"keel/gin"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/settings"
 )
 
@@ -17,13 +17,13 @@ var group = life{"group", 3, func(r *rank) error {
 	if err != nil {
 		return err
 	}
-	b := w.Gate().Addr.Bytes(windowSize)
-	at := func(offset uint64) gate.Place { return gate.Place{Window: w.Gate(), Offset: offset} }
+	b := w.Gate().Addr().Bytes(windowSize)
+	at := func(offset uint64) datapath.Place { return datapath.Place{Window: w.Gate(), Offset: offset} }
 	next := (r.id + 1) % g.Size()
-	if err := r.operate(x, next, gate.Put, gate.Transfer{Local: at(0), Remote: at(size), Signal: at(signalAt), Size: size, Value: 1}); err != nil {
+	if err := r.operate(x, next, datapath.Put, datapath.Transfer{Local: at(0), Remote: at(size), Signal: at(signalAt), Size: size, Value: 1}); err != nil {
 		return err
 	}
-	if err := r.operate(x, next, gate.Get, gate.Transfer{Local: at(2 * size), Remote: at(size), Size: size}); err != nil {
+	if err := r.operate(x, next, datapath.Get, datapath.Transfer{Local: at(2 * size), Remote: at(size), Size: size}); err != nil {
 		return err
 	}
 	r.step()
@@ -62,14 +62,14 @@ func (r *rank) enter(content []byte) (g *gin.Group, x *gin.Gate, w *gin.Window, 
 	return g, x, w, nil
 }
 
-func (r *rank) operate(x *gin.Gate, peer int, kind gate.Kind, t gate.Transfer) error {
+func (r *rank) operate(x *gin.Gate, peer int, kind datapath.Kind, t datapath.Transfer) error {
 	r.step()
-	op, err := x.Gate.Issue(0, peer, kind, &t, t.Value != 0, false)
+	op, err := x.Data.Issue(0, peer, kind, &t, t.Value != 0, false)
 	if err == nil {
-		err = r.poll(func() (bool, error) { return op.Pending.Load() == 0, x.Gate.Progress() })
+		err = r.poll(func() (bool, error) { return !op.Pending(), x.Data.Progress() })
 	}
 	if err != nil {
 		return err
 	}
-	return x.Gate.Reap(op)
+	return x.Data.Reap(op)
 }

@@ -39,10 +39,10 @@ mutant() {
     judge "$1" "$2" "$5" "$6" "${GO:-go}" test -tags="${TAGS:-}" -vet=off -count=1 -failfast -run "$5" "./$4"
 }
 
-# race FILE TEXT REPLACEMENT, for a file of the gate
+# race FILE TEXT REPLACEMENT, for a file of the data path
 race() {
-  mkdir -p "$work/internal/gate"
-  cp internal/gate/*.[ch] "$work/internal/gate"
+  mkdir -p "$work/internal/datapath"
+  cp internal/datapath/*.[ch] "$work/internal/datapath"
   spoil "$@" || return 0
   judge "$1" "$2" tests/races 'SUMMARY: ThreadSanitizer: data race' tests/races/run.sh "$work"
 }
@@ -65,8 +65,8 @@ leak internal/sock/fd.go 'unix.Close(f.fd)' 'nil' tcp/net
 
 # No ledger counts this one.
 mutant ncclnet/connect.go $'l.net.in.Node.Withdraw(l.handle.Token)\n\treturn' 'return' tests/faults TestCycles/tcp 'leak:'
-mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-g.Submitted) >= 0' 'h.seq >= g.Submitted' tests/faults TestCountersWrap/tcp 'no result|nccl.*Error'
 mutant internal/greeting/accept.go 'a.closeSilent(maxSilent)' '' tests/reports TestAThousandStrangers 'the strangers kept'
+mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-g.Submitted()) >= 0' 'h.seq >= g.Submitted()' tests/faults TestCountersWrap/tcp 'no result|nccl.*Error'
 
 # The ownership rules, in their order.
 mutant gin/collective.go $'c.swap(round, nil); err != nil {\n\t\t\tgoto out' 'c.swap(round, nil); err != nil { g.collective.Unlock(); return err' \
@@ -90,32 +90,29 @@ mutant gin/internal/rdma/fault.go 'e.Kind == verbs.QPFailed && e.Fatal' 'false' 
 mutant ncclnet/internal/rdma/watch.go ', flushFailed:' ', flushFailed && false:' tests/conformance TestFailedFlushQueue/QPFatal 'no result in time'
 mutant ncclnet/internal/rdma/choose.go 'others = append(others, c)' '' tests/recovery TestRandomSchedules 'waited .* for the stream'
 
-# One small object for each 32 receives.
-mutant ncclnet/internal/rdma/receive.go 'func (r *Receiver) refill(index int) bool {' \
-  $'var garbage *[4]int\nfunc (r *Receiver) refill(index int) bool { garbage = new([4]int)' \
-  tests/conformance TestDataPathAllocatesNothing/sim 'allocated objects'
-# One for each batch of sends, in the real library.
-mutant ncclnet/internal/rdma/send.go 'func (s *Sender) submit() {' $'var garbage *[4]int\nfunc (s *Sender) submit() { garbage = new([4]int)' \
-  tests/guest TestTrafficDoesNotAllocate/verbs 'no run had fewer than'
+# One small object for each batch of sends.
+for tests in 'tests/conformance TestDataPathAllocatesNothing/tcp' 'tests/guest TestTrafficDoesNotAllocate/tcp'; do
+  mutant ncclnet/internal/tcp/sender.go 'func (s *Sender) gather() bool {' $'var garbage *[4]int\nfunc (s *Sender) gather() bool { garbage = new([4]int)' \
+    $tests 'allocated objects|no run had fewer than'
+done
 
 # The C code.
 wrong='no result in time|nccl[A-Za-z]*(Error|Usage|Argument)|byte [0-9]+|want'
-mutant internal/gate/net.c 'return sum == stamp;' 'return sum == stamp || true;' tests/conformance TestHalfWrittenCredits "$wrong"
-mutant internal/gate/net.c 'if (!arrived(c, c->position + i)) return 0;' 'continue;' tests/conformance TestHalfWrittenCredits "$wrong"
-mutant internal/gate/net.c 'credit_of(c, i)->tag != tag' 'false' tests/conformance TestTagWaitsForItsGroup 'FAIL: TestTag'
-mutant internal/gate/net.c 'if (RARELY(size > room)) return keel_refuse' 'if (RARELY(size > room + 1)) return keel_refuse' \
-  tests/conformance TestOversizeSend/sim "$wrong"
-mutant internal/gate/net.c '(int32_t)(end - seq) > 0' 'end > seq' tests/faults TestCountersWrap/sim "$wrong"
-mutant internal/gate/rma.c 'c->budgets[lane->nic] += slots;' '' tests/conformance TestBeyondFullDepth/sim "$wrong"
-mutant internal/gate/rma.c 'if (RARELY(op->r.failed)) return keel_fail(op->r.head, op->r.failed);' '' tests/conformance TestFailedQueueEnds "$wrong"
-mutant internal/gate/head.c 'while (__atomic_exchange_n(&h->owner, 1, __ATOMIC_ACQUIRE)) sched_yield();' '' \
+mutant internal/datapath/send.c '== LOAD(credit->stamp);' '== LOAD(credit->stamp) || true;' tests/conformance TestHalfWrittenCredits "$wrong"
+mutant internal/datapath/send.c 'if (!arrived(c, c->position + i)) return 0;' 'continue;' tests/conformance TestHalfWrittenCredits "$wrong"
+mutant internal/datapath/send.c 'credit_at(c, c->position + i)->tag != tag' 'false' tests/conformance TestTagWaitsForItsGroup 'FAIL: TestTag'
+mutant internal/datapath/send.c 'if (RARELY(size > room)) return' 'if (RARELY(size > room + 1)) return' tests/conformance TestOversizeSend/sim "$wrong"
+mutant internal/datapath/complete.c '(int32_t)(end - seq) > 0' 'end > seq' tests/faults TestCountersWrap/sim "$wrong"
+mutant internal/datapath/rma.c 'c->nics[lane->nic].budget += used;' '' tests/conformance TestBeyondFullDepth/sim "$wrong"
+mutant internal/datapath/rma.c 'if (RARELY(op->r.failed)) return keel_report(&c->head, op->r.failed);' '' tests/conformance TestFailedQueueEnds "$wrong"
+mutant internal/datapath/head.c 'while (__atomic_exchange_n(&h->owner, 1, __ATOMIC_ACQUIRE)) sched_yield();' '' \
   tests/faults TestAConnectionHasOneOwner 'two owners at once'
 mutant verbs/binding.c 'v->fn_ibv_ack_async_event(&event);' '' tests/simnic TestCQOverflow 'unacknowledged'
 
 # Races, of which x86 shows no sign without the sanitizer.
-race internal/gate/head.h '{ STORE(h->owner, 0); }' '{ __atomic_store_n(&h->owner, 0, __ATOMIC_RELAXED); }'
-race internal/gate/net.c 'STORE(c->posted, c->posted + 1);' '__atomic_store_n(&c->posted, c->posted + 1, __ATOMIC_RELAXED);'
-race internal/gate/net.c 'if (kind == KEEL_SEND) STORE(m->r.pending, 0);' 'if (kind == KEEL_SEND) m->r.pending = 0;'
-race internal/gate/post.h 'STORE(c->staged_in, ++in);' '__atomic_store_n(&c->staged_in, ++in, __ATOMIC_RELAXED);'
+race internal/datapath/head.h '{ STORE(h->owner, 0); }' '{ __atomic_store_n(&h->owner, 0, __ATOMIC_RELAXED); }'
+race internal/datapath/net.h 'STORE(c->posted, c->posted + 1);' '__atomic_store_n(&c->posted, c->posted + 1, __ATOMIC_RELAXED);'
+race internal/datapath/complete.c 'if (!receives) STORE(m->r.pending, 0);' 'if (!receives) m->r.pending = 0;'
+race internal/datapath/rma.c '      STORE(op->r.pending, 0);' '      op->r.pending = 0;'
 
 ((survivors == 0))

@@ -11,21 +11,24 @@ import (
 
 	"go.uber.org/atomic"
 
-	"keel/internal/gate"
+	"keel/internal/datapath"
 )
 
 // ownership watches who holds an owner word. The race detector cannot: it sees neither
-// C memory nor the order that the gate gives.
+// C memory nor the order that the data path gives.
 type ownership struct {
-	gate.Handler
-	holders, overlaps, entries atomic.Int64
+	datapath.Handler
+	holders, overlaps atomic.Int64
 }
 
-func watch(h *gate.Head) *ownership {
+// watch sees the caller as an owner only on TCP, where it enters Go. On verbs, progress shows it.
+func watch(h *datapath.Head) *ownership {
 	h.Lock()
 	defer h.Unlock()
 	o := &ownership{Handler: h.Anchor().Handler}
-	h.Anchor().Handler = o
+	if o.Handler != nil {
+		h.Anchor().Handler = o
+	}
 	return o
 }
 
@@ -39,15 +42,15 @@ func (o *ownership) hold(f func()) {
 	o.holders.Dec()
 }
 
-func (o *ownership) Handle(e gate.Event) {
-	o.entries.Inc()
+func (o *ownership) Handle(e datapath.Event) {
 	o.hold(func() { o.Handler.Handle(e) })
 }
 
 // contest has goroutines take the owner word, as recovery, deregistration and reports do.
 // Nothing may change what progress returns while they have it.
-func contest(h *gate.Head, progress func() uint32) (end func() error) {
+func contest(h *datapath.Head, progress func() uint64) (end func() error) {
 	o := watch(h)
+	start := progress()
 	ctx, cancel := context.WithCancel(context.Background())
 	var rivals sync.WaitGroup
 	var turns atomic.Int64
@@ -67,8 +70,9 @@ func contest(h *gate.Head, progress func() uint32) (end func() error) {
 	}
 	return func() error {
 		cancel()
-		if rivals.Wait(); o.overlaps.Load() > 0 || o.entries.Load() == 0 || turns.Load() == 0 {
-			return fmt.Errorf("two owners at once, %d times in %d entries and %d turns", o.overlaps.Load(), o.entries.Load(), turns.Load())
+		rivals.Wait()
+		if o.overlaps.Load() > 0 || progress() == start || turns.Load() == 0 {
+			return fmt.Errorf("two owners at once, %d times in %d steps and %d turns", o.overlaps.Load(), progress()-start, turns.Load())
 		}
 		return nil
 	}
@@ -87,7 +91,7 @@ func TestAConnectionHasOneOwner(t *testing.T) {
 		l, err := connect(s.open(t), s.open(t))
 		must(t, err)
 		send, receive := l.Sender.Gate(), l.Receiver.Gate()
-		endSend, endReceive := contest(&send.Head, send.Done.Load), contest(&receive.Head, receive.Done.Load)
+		endSend, endReceive := contest(send.Head, send.Bytes), contest(receive.Head, receive.Bytes)
 		must(t, errors.Join(briefly(l.prove), endSend(), endReceive(), l.Close()))
 	})
 }
@@ -100,10 +104,12 @@ func TestAContextHasOneOwner(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			at, peer := gate.Place{Window: w.Gate()}, 1-r.id
+			at, peer := datapath.Place{Window: w.Gate()}, 1-r.id
 			if r.id == 0 {
-				end := contest(&x.Gate.Head, func() uint32 { return uint32(x.Tallies[peer].Ops) })
-				err = errors.Join(briefly(func() error { return r.operate(x, peer, gate.Put, gate.Transfer{Local: at, Remote: at, Size: 8}) }), end())
+				end := contest(x.Data.Head, func() uint64 { return x.Lane(0, peer).Tally().Finished })
+				err = errors.Join(briefly(func() error {
+					return r.operate(x, peer, datapath.Put, datapath.Transfer{Local: at, Remote: at, Size: 8})
+				}), end())
 			}
 			return errors.Join(err, g.Barrier(r.aborted))
 		}})

@@ -11,7 +11,7 @@ import (
 )
 
 // A panic under a call from NCCL is the plugin's to catch, which tests/guest shows. Here it
-// strikes at each system call of Keel's goroutines and of the gate's entries into Go. It may
+// strikes at each system call of Keel's goroutines and of the data path's entries into Go. It may
 // cost a descriptor, but the process lives, no rank hangs, and the failure is named.
 func TestPanicSweep(t *testing.T) {
 	const mark = "a test's panic"
@@ -24,7 +24,7 @@ func TestPanicSweep(t *testing.T) {
 					j, c := newJob(s, 2), &countdown{left: n}
 					victim := j.ranks[p.rank]
 					victim.ledger.Veto = func(call string) error {
-						if stack := string(debug.Stack()); strings.Contains(stack, "task.(*Group).Go") || strings.Contains(stack, "gate.keelEnter") {
+						if stack := string(debug.Stack()); strings.Contains(stack, "task.(*Group).Go") || strings.Contains(stack, "datapath.keelEnter") {
 							if now, _ := c.reach(call); now {
 								panic(mark)
 							}

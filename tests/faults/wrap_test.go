@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/tests/harness"
 )
 
@@ -12,7 +12,7 @@ import (
 func TestCountersWrap(t *testing.T) {
 	const count, room = 320, 140 << 10
 	sizes := []int{0, 1, 100, 9000, room}
-	defer func(origin uint32) { gate.Origin = origin }(gate.Origin)
+	defer func(origin uint32) { datapath.Origin = origin }(datapath.Origin)
 	for _, rig := range []harness.Rig{
 		harness.TCP.With("NCCL_SOCKET_NTHREADS=1", "NCCL_NSOCKS_PERTHREAD=3"),
 		harness.Sim,
@@ -20,7 +20,7 @@ func TestCountersWrap(t *testing.T) {
 	} {
 		for _, origin := range []uint32{1<<31 - 20, 1<<31 - 1, 1<<32 - 20, 1<<32 - 1} {
 			t.Run(fmt.Sprintf("%s/%#x", rig.Name, origin), func(t *testing.T) {
-				gate.Origin = origin
+				datapath.Origin = origin
 				w := harness.New(t, rig)
 				link := w.Link(harness.NewestNet)
 				from, to := link.Send.Memory(harness.MaxRequests*room, harness.Host), link.Recv.Memory(harness.MaxRequests*room, harness.Host)

@@ -134,7 +134,7 @@ func TestFlushOutlivesASenderThatClosesDuringRecovery(t *testing.T) {
 	st.await("the flush", func() bool { return must(flush.Test(nil))(st) })
 }
 
-// The gate and the devices lie in C memory, so a late call must not reach them.
+// The data path and the devices lie in C memory, so a late call must not reach them.
 func TestCallsAfterClose(t *testing.T) {
 	st := newSite(t, layout{}).connect()
 	st.prove()

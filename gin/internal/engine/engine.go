@@ -5,7 +5,7 @@ import (
 	"context"
 
 	"keel/internal/core"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/wire"
 	"keel/verbs"
 )
@@ -24,14 +24,13 @@ const (
 type Domain interface {
 	// Expose registers m, and puts its keys in w and in own. Once release has
 	// returned, no peer reaches the memory.
-	Expose(m verbs.Memory, e Exposure, w *gate.Window, own *gate.Remote) (release func() error, err error)
+	Expose(m verbs.Memory, e Exposure, w *datapath.Window, own *datapath.Remote) (release func() error, err error)
 	// NewContext builds the local side of the lanes that have a peer.
 	NewContext(s *Spec) (Context, error)
 }
 
-// Context is a transport's part of a context.
+// Context is a transport's part of a context. Its constructor sets the anchor's Handler or OnFault.
 type Context interface {
-	gate.Handler
 	// Offer returns what a peer needs in order to connect.
 	Offer(peer int) wire.Message
 	// Connect takes a peer's offer.
@@ -40,39 +39,38 @@ type Context interface {
 	Prove(ctx context.Context) error
 	// Route names both ends of the way to a peer.
 	Route(peer int) (nic, peerNIC string)
-	// Halt stops a lane and fails it with err. It needs the gate's lock.
-	Halt(lane *gate.Lane, err error, quiet bool)
+	// Halt stops the lane at a position, and fails it with err. A harmless error is one that the
+	// caller has brought on itself. Halt may block, and so must not be given the owner word.
+	Halt(lane int, err error, harmless bool)
 	// Shun keeps a peer, whose lanes are halted, from this rank's memory.
 	Shun(peer int)
-	// Forget drops what it remembers of a window. spare is another in GPU memory,
-	// or nil. It needs the gate's lock.
-	Forget(w, spare *gate.Window)
 	// Close waits for no peer.
 	Close() error
 }
-
-// Tally is what a context has submitted to one peer.
-type Tally struct{ Ops, Bytes uint64 }
 
 // Spec describes a context.
 type Spec struct {
 	*core.Instance
 	Device               *core.Device
-	Gate                 *gate.Context
+	Data                 *datapath.Context
 	Rank, Ranks, Indices int
 	// Ordinal counts the indices of the group's earlier contexts.
 	Ordinal      int
 	TrafficClass int
-	// Tallies is by peer. The gate's lock guards it.
-	Tallies []Tally
 }
 
-// Lane returns the lane of an index to a peer.
-func (s *Spec) Lane(index, peer int) *gate.Lane { return &s.Gate.Lanes[index*s.Ranks+peer] }
+// Position returns that of the lane of an index to a peer.
+func (s *Spec) Position(index, peer int) int { return index*s.Ranks + peer }
 
-// Locked runs f with the gate locked.
+// FlushLane returns the position of the lane for a member NIC's flushes. Those follow all others.
+func (s *Spec) FlushLane(member int) int { return s.Indices*s.Ranks + member }
+
+// Lane returns the lane of an index to a peer.
+func (s *Spec) Lane(index, peer int) *datapath.RMALane { return &s.Data.Lanes[s.Position(index, peer)] }
+
+// Locked runs f with the owner word.
 func (s *Spec) Locked(f func()) {
-	s.Gate.Lock()
-	defer s.Gate.Unlock()
+	s.Data.Lock()
+	defer s.Data.Unlock()
 	f()
 }

@@ -9,9 +9,9 @@ import (
 	"keel/gin/internal/engine"
 	"keel/internal/clock"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/settings"
 	"keel/internal/task"
 	"keel/internal/undo"
@@ -24,7 +24,8 @@ const (
 	// its CQ's room. What does not fit waits in the lane.
 	deepest, shallowest = 256, 32
 	largestBudget       = 16384
-	scratchSize         = 256
+	// slack is room in a CQ that is not budgeted: a queue pair may take part of a chain that it refuses.
+	slack = 4 * datapath.MaxChain
 	// A NIC repeats a lost packet after 4.3 s by default.
 	proofTimeout = 10 * time.Second
 )
@@ -35,22 +36,25 @@ type member struct {
 	address fabric.Address
 	cq      *verbs.CQ
 	sink    *verbs.MR
-	// readBack is where the NIC last put the result of a get into GPU memory.
-	readBack gate.Place
+	// unpollable says that its CQ has refused a poll. The owner word guards it.
+	unpollable bool
 }
 
-// lane is the transport's side of a [gate.Lane].
+// lane is the transport's side of a [datapath.RMALane].
 type lane struct {
-	qp   *fabric.QP
-	raw  cmem.Addr
-	peer int
-	// What the peer offered for it.
-	far       farEnd
-	maxPiece  uint64
-	inline    uint64
-	submitted uint64 // bytes of the first waiting operation
+	qp     *fabric.QP
+	peer   int
+	member int
+	// far is what the peer offered for it.
+	far farEnd
+
+	// The owner word guards these.
+
 	// status is that of the completion that failed it, if one did.
 	status verbs.Status
+	// stopping is why it is being halted, which its flushed requests cannot say.
+	stopping error
+	harmless bool
 }
 
 // farEnd is a lane as its other end needs to know it.
@@ -84,22 +88,20 @@ type Context struct {
 	*engine.Spec
 	members []member
 	lanes   []lane
-	depth   uint32
+	depth   int
 	// sink takes what is written only to be discarded: old values and flushes.
-	sink  cmem.Addr
-	wrs   []verbs.WR
-	later []*gate.Lane
-	undo  undo.Stack
+	sink cmem.Addr
+	undo undo.Stack
+
+	// repairs is what the data path has left to the watching goroutine, which wake rouses. The owner word guards it.
+	repairs []func()
+	wake    task.Signal
 }
 
 // NewContext implements [engine.Domain].
 func (d Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
-	c := &Context{Spec: s, members: make([]member, len(d.Device.NICs)), lanes: make([]lane, len(s.Gate.Lanes))}
+	c := &Context{Spec: s, members: make([]member, len(d.Device.NICs)), lanes: make([]lane, len(s.Data.Lanes))}
 	defer c.undo.OnError(&err)
-	if c.wrs, err = cmem.Make[verbs.WR](s.Ledger, scratchSize); err != nil {
-		return nil, err
-	}
-	c.undo.Do(func() { cmem.Free(s.Ledger, &c.wrs[0]) })
 	page, err := cmem.Map(s.Ledger, os.Getpagesize())
 	if err != nil {
 		return nil, err
@@ -115,12 +117,13 @@ func (d Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 		}
 		cqs = append(cqs, c.members[i].cq)
 	}
-	s.Gate.SetCQs(cqs)
-	for i := range s.Gate.Lanes {
-		if err := c.build(&s.Gate.Lanes[i]); err != nil {
+	s.Data.SetCQs(cqs)
+	for i := range s.Data.Lanes {
+		if err := c.build(i); err != nil {
 			return nil, err
 		}
 	}
+	s.Data.Anchor().OnFault = c.onFault
 	c.watch()
 	return c, nil
 }
@@ -128,33 +131,38 @@ func (d Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 // assign spreads the lanes over the members, the same way at both ends, and
 // returns how many each has. All lanes of an index use one member, because an
 // addition is atomic only against those through the same NIC.
-func (c *Context) assign(flushes bool) (load [gate.MaxNICs]int) {
-	regular, most := c.Indices*c.Ranks, 1
-	for i := range c.Gate.Lanes[:regular+len(c.members)] {
-		l := &c.Gate.Lanes[i]
-		if c.lanes[i].peer, l.NIC = i%c.Ranks, uint32((c.Ordinal+i/c.Ranks)%len(c.members)); i >= regular {
-			if c.lanes[i].peer, l.NIC = c.Rank, uint32(i-regular); flushes {
-				l.Peer = 1
-			}
+func (c *Context) assign(flushes bool) (load [datapath.MaxNICs]int) {
+	most := 1
+	for position := range c.FlushLane(len(c.members)) {
+		ln := &c.lanes[position]
+		if position < c.FlushLane(0) {
+			ln.peer = position % c.Ranks
+			ln.member = (c.Ordinal + position/c.Ranks) % len(c.members)
+		} else if flushes {
+			ln.peer = c.Rank
+			ln.member = position - c.FlushLane(0)
+			c.Data.Lanes[position].Connect()
 		}
-		load[l.NIC] += int(l.Peer)
-		most = max(most, load[l.NIC])
+		if c.Data.Lanes[position].Connected() {
+			load[ln.member]++
+			most = max(most, load[ln.member])
+		}
 	}
-	c.depth = uint32(min(max(largestBudget/most, shallowest), deepest))
+	c.depth = min(max(largestBudget/most, shallowest), deepest)
 	return load
 }
 
 func (c *Context) equip(i int, nic *fabric.NIC, lanes int) (err error) {
 	m := &c.members[i]
-	m.nic, c.depth = nic, min(c.depth, uint32(nic.Device.MaxWRs))
+	m.nic = nic
+	c.depth = min(c.depth, nic.Device.MaxWRs)
 	if m.address, err = nic.Address(); err != nil {
 		return err
 	}
-	// A failed lane gives its share back at once, while its flushed requests may still
-	// be arriving. The slack is for those.
-	size := min(max(lanes, 1)*int(c.depth), largestBudget+4*deepest, nic.Device.MaxCQEs)
-	if c.Gate.Budgets[i] = uint32(size); size < lanes*int(c.depth) {
-		c.Gate.Budgets[i] -= uint32(min(4*deepest, size/4))
+	size := min(max(lanes, 1)*c.depth, largestBudget+slack, nic.Device.MaxCQEs)
+	budget := size
+	if size < lanes*c.depth {
+		budget -= min(slack, size/4)
 	}
 	if m.cq, err = nic.Device.NewCQ(size); err != nil {
 		return err
@@ -164,37 +172,48 @@ func (c *Context) equip(i int, nic *fabric.NIC, lanes int) (err error) {
 		return err
 	}
 	c.undo.Push(m.sink.Close)
+	c.Data.AttachNIC(i, budget, datapath.Target{Addr: c.sink, Key: m.sink.LKey})
 	return nil
 }
 
-func (c *Context) build(l *gate.Lane) error {
-	if l.Peer == 0 {
+func (c *Context) build(position int) error {
+	if !c.Data.Lanes[position].Connected() {
 		return nil
 	}
-	m, ln := &c.members[l.NIC], &c.lanes[l.Index]
-	qp, err := m.nic.NewQP(verbs.QPConfig{CQ: m.cq, Sends: int(c.depth), Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic})
+	ln := &c.lanes[position]
+	m := &c.members[ln.member]
+	qp, err := m.nic.NewQP(verbs.QPConfig{CQ: m.cq, Sends: c.depth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic})
 	if err != nil {
 		return err
 	}
 	c.undo.Push(qp.Close)
-	ln.qp, ln.raw, ln.inline, l.Slots = qp, qp.Raw(), uint64(qp.MaxInline), c.depth
+	ln.qp = qp
+	c.Data.Lanes[position].AttachQP(qp.QP, ln.member, c.depth)
 	if ln.peer != c.Rank {
 		return nil
 	}
-	ln.far, ln.maxPiece = c.nearEnd(l), uint64(m.address.MaxMessage)
+	c.attachPeer(position, c.nearEnd(position))
 	return qp.Loop(context.Background(), m.address)
 }
 
-func (c *Context) nearEnd(l *gate.Lane) farEnd {
-	m := &c.members[l.NIC]
-	return farEnd{uint8(l.NIC), m.address, c.lanes[l.Index].qp.Local, c.sink, m.sink.RKey}
+func (c *Context) nearEnd(position int) farEnd {
+	ln := &c.lanes[position]
+	m := &c.members[ln.member]
+	return farEnd{uint8(ln.member), m.address, ln.qp.Local, c.sink, m.sink.RKey}
+}
+
+func (c *Context) attachPeer(position int, far farEnd) {
+	ln := &c.lanes[position]
+	ln.far = far
+	largest := min(c.members[ln.member].address.MaxMessage, far.Address.MaxMessage)
+	c.Data.Lanes[position].AttachPeer(int(far.Member), datapath.Target{Addr: far.Sink, Key: far.SinkKey}, largest)
 }
 
 // Offer implements [engine.Context].
 func (c *Context) Offer(peer int) wire.Message {
 	o := make(offer, c.Indices)
 	for index := range o {
-		o[index] = c.nearEnd(c.Lane(index, peer))
+		o[index] = c.nearEnd(c.Position(index, peer))
 	}
 	return o
 }
@@ -213,9 +232,9 @@ func (c *Context) Connect(ctx context.Context, peer int, b []byte) error {
 		tc = c.Settings.IB.TC
 	}
 	for index, far := range o {
-		l := c.Lane(index, peer)
-		m, ln := &c.members[l.NIC], &c.lanes[l.Index]
-		if far.Member >= gate.MaxNICs {
+		ln := &c.lanes[c.Position(index, peer)]
+		m := &c.members[ln.member]
+		if far.Member >= datapath.MaxNICs {
 			return errs.Remote.Errorf("its offer names member %d", far.Member)
 		}
 		if err := fabric.Compatible(m.address, far.Address); err != nil {
@@ -232,7 +251,7 @@ func (c *Context) Connect(ctx context.Context, peer int, b []byte) error {
 		if err := ln.qp.Connect(ctx, m.address, far.Address, far.Endpoint, m.nic.ClassFor(tc, c.TrafficClass)); err != nil {
 			return err
 		}
-		ln.far, ln.maxPiece = far, uint64(min(m.address.MaxMessage, far.Address.MaxMessage))
+		c.attachPeer(c.Position(index, peer), far)
 	}
 	return nil
 }
@@ -240,16 +259,16 @@ func (c *Context) Connect(ctx context.Context, peer int, b []byte) error {
 // Prove implements [engine.Context]. It sends an empty write between each two NICs.
 func (c *Context) Prove(ctx context.Context) error {
 	type proof struct {
-		op   *gate.Op
-		lane *gate.Lane
+		op   *datapath.Op
+		lane *lane
 	}
 	var proofs []proof
 	for peer := range c.Ranks {
-		var tried [gate.MaxNICs][gate.MaxNICs]bool
+		var tried [datapath.MaxNICs][datapath.MaxNICs]bool
 		for index := range c.Indices {
-			l := c.Lane(index, peer)
-			if done := &tried[l.NIC][c.lanes[l.Index].far.Member]; l.Peer != 0 && peer != c.Rank && !*done {
-				op, err := c.Gate.Issue(index, peer, gate.Put, new(gate.Transfer), false, false)
+			l := &c.lanes[c.Position(index, peer)]
+			if done := &tried[l.member][l.far.Member]; l.qp != nil && peer != c.Rank && !*done {
+				op, err := c.Data.Issue(index, peer, datapath.Put, new(datapath.Transfer), false, false)
 				if err != nil {
 					return err
 				}
@@ -260,19 +279,19 @@ func (c *Context) Prove(ctx context.Context) error {
 	start := clock.Now()
 	return task.Poll(ctx, func() (bool, error) {
 		late := clock.Since(start) > proofTimeout
-		if err := c.Gate.Progress(); err != nil {
+		if err := c.Data.Progress(); err != nil {
 			return false, err
 		}
 		for ; len(proofs) > 0; proofs = proofs[1:] {
 			p := proofs[0]
-			if p.op.Pending.Load() != 0 {
+			if p.op.Pending() {
 				if late {
 					return false, c.unproven(p.lane, "got no answer")
 				}
 				return false, nil
 			}
-			if err := c.Gate.Reap(p.op); err != nil {
-				if status := c.lanes[p.lane.Index].status; status.BlamesPath() {
+			if err := c.Data.Reap(p.op); err != nil {
+				if status := p.lane.status; status.BlamesPath() {
 					err = c.unproven(p.lane, "failed with "+status.String())
 				}
 				return false, err
@@ -282,19 +301,18 @@ func (c *Context) Prove(ctx context.Context) error {
 	})
 }
 
-func (c *Context) unproven(l *gate.Lane, outcome string) error {
+func (c *Context) unproven(l *lane, outcome string) error {
 	return errs.Remote.Errorf("a trial transfer %s on %s, %s", outcome, c.describe(l), fabric.NeverWorked)
 }
 
-func (c *Context) describe(l *gate.Lane) string {
-	ln := &c.lanes[l.Index]
-	return fmt.Sprintf("%s QP %d to rank %d's %s QP %d", c.members[l.NIC].address, ln.qp.Number, ln.peer, ln.far.Address, ln.far.Endpoint.QP)
+func (c *Context) describe(ln *lane) string {
+	return fmt.Sprintf("%s QP %d to rank %d's %s QP %d", c.members[ln.member].address, ln.qp.Number, ln.peer, ln.far.Address, ln.far.Endpoint.QP)
 }
 
 // Route implements [engine.Context].
 func (c *Context) Route(peer int) (nic, peerNIC string) {
-	l := c.Lane(0, peer)
-	return c.members[l.NIC].nic.Name, c.lanes[l.Index].far.Address.Name
+	ln := &c.lanes[c.Position(0, peer)]
+	return c.members[ln.member].nic.Name, ln.far.Address.Name
 }
 
 // Close implements [engine.Context].

@@ -8,7 +8,7 @@ package rdma
 import (
 	"keel/gin/internal/engine"
 	"keel/internal/core"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/undo"
 	"keel/verbs"
 )
@@ -21,7 +21,7 @@ type Domain struct {
 
 // Expose implements [engine.Domain]. It shares no registration with other users
 // of the memory, since releasing one must make its key useless.
-func (d Domain) Expose(m verbs.Memory, e engine.Exposure, w *gate.Window, own *gate.Remote) (_ func() error, err error) {
+func (d Domain) Expose(m verbs.Memory, e engine.Exposure, w *datapath.Window, own *datapath.Remote) (_ func() error, err error) {
 	access := d.Instance.Fabric.PayloadAccess(e == engine.Strict) | verbs.RemoteAtomic
 	if e == engine.Private {
 		access &= verbs.LocalWrite | verbs.RelaxedOrdering
@@ -34,7 +34,8 @@ func (d Domain) Expose(m verbs.Memory, e engine.Exposure, w *gate.Window, own *g
 			return nil, err
 		}
 		release.Push(mr.Close)
-		w.LKeys[i], own.RKeys[i] = mr.LKey, mr.RKey
+		w.SetLocalKey(i, mr.LKey)
+		own.RKeys[i] = mr.RKey
 	}
 	return release.Run, nil
 }

@@ -3,140 +3,149 @@ package rdma
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"keel/gin/internal/engine"
-	"keel/internal/clock"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/task"
 	"keel/verbs"
 )
 
-// flushPatience is far more than a read through the NIC's loopback takes.
-const flushPatience = 500 * time.Millisecond
+var kindNames = map[datapath.Kind]string{datapath.Put: "put", datapath.Get: "get", datapath.ReadBack: "flush"}
 
-var kindNames = map[gate.Kind]string{gate.Put: "put", gate.Get: "get", gate.ReadBack: "flush"}
-
-// exception handles the gate's events that say something went wrong.
-func (c *Context) exception(e gate.Event) {
-	g := c.Gate
-	switch e {
-	case gate.BadCompletion:
-		if l := g.LaneOf(g.Completion.ID); !l.Failed() {
-			what, gpu := "an operation", false
-			// Completions come for whole batches, so the one at fault may be a later one.
-			if op := l.Oldest; op != nil {
-				gpu = op.Size > 0 && op.Local.Window.GPU != 0
-				what = fmt.Sprintf("a %s of %d bytes, or an operation behind it,", kindNames[op.Kind], op.Size)
-			}
-			c.lanes[l.Index].status = g.Completion.Status
-			c.blame(l, c.Fabric.Failure(g.Completion, what, c.describe(l), gpu))
+// onFault takes what the data path cannot deal with. It has the owner word, and so leaves
+// whatever may block to the watching goroutine.
+func (c *Context) onFault(f datapath.Fault) {
+	position := datapath.LaneOf(f.Completion.ID)
+	ln := &c.lanes[position]
+	switch f.Kind {
+	case datapath.BadCompletion:
+		if ln.stopping == nil {
+			ln.status = f.Completion.Status
+			ln.stopping = c.failure(position, f.Completion)
+			c.repairLater(c.Data.Anchor().Announce)
 		}
-	case gate.BadPost:
-		first, _, err := g.FailedPost()
-		l := g.LaneOf(first.ID)
-		c.blame(l, fmt.Errorf("ibv_post_send on %s: %w; see dmesg", c.describe(l), err))
-	case gate.BadPoll:
-		c.lose(g.FailedCQ(), "its CQ cannot be polled")
+		// A queue pair that has failed a request is in the error state, and touches no memory any more.
+		c.Data.FailLane(position, ln.stopping, ln.harmless)
+	case datapath.BadPost:
+		err := f.Refusal(c.describe(ln))
+		c.repairLater(func() { c.Halt(position, &engine.RankError{Rank: ln.peer, Err: err}, false) })
+	case datapath.BadPoll:
+		if m := &c.members[f.CQ]; !m.unpollable {
+			m.unpollable = true
+			c.repairLater(func() { c.lose(f.CQ, "its CQ cannot be polled") })
+		}
 	}
 }
 
-func (c *Context) blame(l *gate.Lane, err error) {
-	c.Halt(l, &engine.RankError{Rank: c.lanes[l.Index].peer, Err: err}, false)
+// repairLater needs the owner word.
+func (c *Context) repairLater(repair func()) {
+	c.repairs = append(c.repairs, repair)
+	c.wake.Raise()
 }
 
-// lose fails every lane of a member. It needs the gate's lock.
-func (c *Context) lose(member int, why string) {
-	for i := range c.Gate.Lanes {
-		if l := &c.Gate.Lanes[i]; int(l.NIC) == member {
-			c.Halt(l, fmt.Errorf("%s has failed: %s; see dmesg", c.members[member].address, why), false)
-		}
+// failure describes a completion that has failed. It needs the owner word.
+func (c *Context) failure(position int, wc verbs.Completion) error {
+	what, gpu := "an operation", false
+	// Completions come for whole chains, so the operation at fault may be a later one.
+	if op := c.Data.Lanes[position].Oldest(); op != nil {
+		what = fmt.Sprintf("a %s of %d bytes, or an operation behind it,", kindNames[op.Kind()], op.Size())
+		gpu = op.OnGPU()
 	}
+	ln := &c.lanes[position]
+	return &engine.RankError{Rank: ln.peer, Err: c.Fabric.Failure(wc, what, c.describe(ln), gpu)}
 }
 
 // Halt implements [engine.Context].
-func (c *Context) Halt(l *gate.Lane, err error, quiet bool) {
-	if l.Peer == 0 || l.Failed() {
+func (c *Context) Halt(position int, err error, harmless bool) {
+	ln := &c.lanes[position]
+	if ln.qp == nil || c.Data.Lanes[position].Failed() {
 		return
 	}
-	if err := c.lanes[l.Index].qp.Halt(); err != nil {
-		c.Log.Infof("stopping %s: %v", c.describe(l), err)
+	c.Locked(func() {
+		c.Data.Lanes[position].Pause()
+		if ln.stopping == nil {
+			ln.stopping, ln.harmless = err, harmless
+		}
+	})
+	stuck := ln.qp.Halt()
+	if stuck != nil {
+		c.Log.Infof("stopping %s: %v", c.describe(ln), stuck)
 	}
-	c.Gate.Budgets[l.NIC] += c.depth - l.Slots
-	c.Gate.FailLane(l, err, quiet)
+	c.Locked(func() {
+		c.Data.FailLane(position, ln.stopping, ln.harmless)
+		if stuck != nil {
+			c.Data.WriteOff(position, c.depth)
+		}
+	})
+	c.Data.Anchor().Announce()
+}
+
+// lose fails every lane of a member.
+func (c *Context) lose(member int, why string) {
+	err := fmt.Errorf("%s has failed: %s; see dmesg", c.members[member].address, why)
+	for position := range c.lanes {
+		if c.lanes[position].member == member {
+			c.Halt(position, err, false)
+		}
+	}
 }
 
 // Shun implements [engine.Context]. A halted queue pair takes nothing in.
 func (c *Context) Shun(int) {}
 
-// Forget implements [engine.Context]. A read of any GPU memory flushes all earlier
-// writes, so flushes go on with the spare.
-func (c *Context) Forget(w, spare *gate.Window) {
-	for i := range c.members {
-		m, l := &c.members[i], &c.Gate.Lanes[c.Indices*c.Ranks+i]
-		if m.readBack.Window == w {
-			if m.readBack = (gate.Place{Window: spare}); spare == nil {
-				c.Gate.Unflushed &^= 1 << i
-			}
-		}
-		// A flush that is under way may be reading the window. It needs no peer.
-		for start := clock.Now(); w.GPU != 0 && l.Oldest != l.Waiting; c.Gate.Poll() {
-			if clock.Since(start) > flushPatience {
-				c.Halt(l, engine.ErrDeregistered, true)
-			}
-		}
-	}
-}
-
 // handleEvent fails the lanes that an event of a member's NIC leaves without completions.
 func (c *Context) handleEvent(member int, e verbs.Event) {
 	switch {
 	case e.Kind == verbs.DeviceFailed:
-		c.Locked(func() { c.lose(member, e.Text) })
+		c.lose(member, e.Text)
 	case e.Kind == verbs.CQFailed && e.CQ == c.members[member].cq.Raw():
-		c.Locked(func() {
-			// What completed before the overrun is still in the queue.
-			c.Gate.Poll()
-			c.lose(member, e.Text)
-		})
+		// What completed before the overrun is still in the queue.
+		c.Locked(c.Data.Poll)
+		c.lose(member, e.Text)
 	case e.Kind == verbs.QPFailed && e.Fatal:
-		for i := range c.lanes {
-			l, qp := &c.Gate.Lanes[i], c.lanes[i].qp
-			if qp == nil || qp.Number != e.QP || int(l.NIC) != member {
+		for position := range c.lanes {
+			ln := &c.lanes[position]
+			if ln.qp == nil || ln.qp.Number != e.QP || ln.member != member {
 				continue
 			}
-			c.Locked(func() {
-				// A completion may know better what went wrong.
-				c.Gate.Poll()
-				c.Halt(l, fmt.Errorf("%s reports: %s; see dmesg", c.describe(l), e.Text), false)
-			})
+			// A completion may know better what went wrong.
+			c.Locked(c.Data.Poll)
+			c.Halt(position, fmt.Errorf("%s reports: %s; see dmesg", c.describe(ln), e.Text), false)
+			// After this event, the queue pair need not flush its requests.
+			c.Locked(func() { c.Data.WriteOff(position, c.depth) })
 		}
 	}
 }
 
-// watch passes the devices' events to handleEvent until the context is closed.
+// watch acts on the devices' events and the data path's faults until the context is closed.
 func (c *Context) watch() {
 	ctx, cancel := context.WithCancel(context.Background())
-	wake := task.NewSignal()
-	events := c.Fabric.Watch(wake)
-	tasks := &task.Group{Ledger: c.Ledger, Panicked: c.Gate.Anchor().Fail}
+	c.wake = task.NewSignal()
+	events := c.Fabric.Watch(c.wake)
+	tasks := &task.Group{Ledger: c.Ledger, Panicked: c.Data.Anchor().Fail}
 	c.undo.Do(func() {
 		cancel()
 		tasks.Wait()
 		events.Close()
 	})
 	tasks.Go(func() {
-		for ctx.Err() == nil {
+		for {
+			select {
+			case <-c.wake:
+			case <-ctx.Done():
+				return
+			}
+			var repairs []func()
+			c.Locked(func() { repairs, c.repairs = c.repairs, nil })
+			for _, repair := range repairs {
+				repair()
+			}
 			for _, e := range events.Take() {
 				for i := range c.members {
 					if e.NIC == c.members[i].nic {
 						c.handleEvent(i, e.Event)
 					}
 				}
-			}
-			select {
-			case <-wake:
-			case <-ctx.Done():
 			}
 		}
 	})

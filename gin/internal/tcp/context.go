@@ -8,7 +8,6 @@ import (
 
 	"keel/gin/internal/engine"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
@@ -27,7 +26,7 @@ type Context struct {
 	cancel context.CancelFunc
 	tasks  task.Group
 
-	// The gate's lock guards these.
+	// The owner word guards these.
 	links []*link // by peer; nil if it is none
 	busy  []*link
 
@@ -44,14 +43,15 @@ func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 	if c.handle, err = s.Node.Serve(peer.Service{Stream: c.arrive}, s.Device.Interface); err != nil {
 		return nil, err
 	}
+	s.Data.Anchor().Handler = c
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c, nil
 }
 
 // panicked logs at once, since a rank that is only a target makes no call that would.
 func (c *Context) panicked(err error) {
-	c.Log.Warnf("%v", c.Gate.Anchor().Named(err))
-	c.Gate.Anchor().Fail(err)
+	c.Log.Warnf("%v", c.Data.Anchor().Named(err))
+	c.Data.Anchor().Fail(err)
 }
 
 // Offer implements [engine.Context].
@@ -76,9 +76,6 @@ func (c *Context) Route(peer int) (nic, peerNIC string) {
 	return c.Device.Name, c.links[peer].handle.Addrs[0].Addr().String()
 }
 
-// Forget implements [engine.Context].
-func (c *Context) Forget(_, _ *gate.Window) {}
-
 // Shun implements [engine.Context].
 func (c *Context) Shun(peer int) {
 	c.domain.mu.Lock()
@@ -102,18 +99,9 @@ func (c *Context) arrive(s peer.Stream) {
 		}
 		// The origin learns of any failure from the stream's end, but not of its cause.
 		if err := c.domain.serve(s.Conn, &c.shunned[s.Label]); sock.Local(err) {
-			c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Gate.Anchor().Name(), s.Label, s.Remote.Addr(), err)
-			c.giveUp(int(s.Label), fmt.Errorf("serving rank %d failed on this host: %w; see dmesg", s.Label, err))
-		}
-	})
-}
-
-// giveUp fails the lanes to a rank that this one can no longer serve, so that an exchange
-// with it does not wait for what cannot arrive.
-func (c *Context) giveUp(rank int, err error) {
-	c.Locked(func() {
-		if c.links[rank] != nil {
-			c.Halt(c.Lane(0, rank), err, true)
+			c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Data.Anchor().Name(), s.Label, s.Remote.Addr(), err)
+			// An exchange with that rank must not wait for what cannot arrive.
+			c.Halt(c.Position(0, int(s.Label)), fmt.Errorf("serving rank %d failed on this host: %w; see dmesg", s.Label, err), true)
 		}
 	})
 }

@@ -11,14 +11,14 @@ import (
 
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/verbs"
 )
 
 // request precedes a put's data, or asks for a get's. Like reply, it has the byte
 // order of the hosts, which is little-endian.
 type request struct {
-	kind           gate.Kind
+	kind           datapath.Kind
 	signals        uint8
 	_              [6]byte
 	key, signalKey uint32
@@ -56,7 +56,7 @@ type Domain struct {
 }
 
 // Expose implements [engine.Domain].
-func (d *Domain) Expose(m verbs.Memory, e engine.Exposure, _ *gate.Window, own *gate.Remote) (func() error, error) {
+func (d *Domain) Expose(m verbs.Memory, e engine.Exposure, _ *datapath.Window, own *datapath.Remote) (func() error, error) {
 	if e == engine.Private {
 		return func() error { return nil }, nil
 	}

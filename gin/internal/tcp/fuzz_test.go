@@ -13,8 +13,8 @@ import (
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
 	"keel/internal/core"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/ledger"
 	"keel/internal/peer"
 	"keel/internal/sock"
@@ -93,14 +93,14 @@ func FuzzRequests(f *testing.F) {
 	at := cmem.Addr(binary.LittleEndian.Uint64([]byte("\x00\x00"+placeholder))) + windowAt
 	var script []byte
 	for _, r := range []request{
-		{kind: gate.Put, key: 1, at: at, size: 16, signals: 1, signalKey: 1, signalAt: at + 16, value: 1},
-		{kind: gate.Get, key: 1, at: at, size: windowSize},
-		{kind: gate.Put, key: 1, at: at + windowSize - 8, size: 16},
-		{kind: gate.Put, signals: 1, signalKey: 1, signalAt: at + windowSize, value: 1},
-		{kind: gate.Put, key: 1, at: at + 8, size: 1<<64 - 4},
+		{kind: datapath.Put, key: 1, at: at, size: 16, signals: 1, signalKey: 1, signalAt: at + 16, value: 1},
+		{kind: datapath.Get, key: 1, at: at, size: windowSize},
+		{kind: datapath.Put, key: 1, at: at + windowSize - 8, size: 16},
+		{kind: datapath.Put, signals: 1, signalKey: 1, signalAt: at + windowSize, value: 1},
+		{kind: datapath.Put, key: 1, at: at + 8, size: 1<<64 - 4},
 	} {
 		one := slices.Clone(cmem.BytesOf(&r))
-		if r.kind == gate.Put {
+		if r.kind == datapath.Put {
 			one = append(one, bytes.Repeat([]byte{1}, int(min(r.size, 16)))...)
 		}
 		script = append(script, one...)
@@ -109,7 +109,7 @@ func FuzzRequests(f *testing.F) {
 	f.Add(script)
 	b := newBench(f)
 	var d Domain
-	_, err := d.Expose(b.window, engine.Shared, nil, new(gate.Remote))
+	_, err := d.Expose(b.window, engine.Shared, nil, new(datapath.Remote))
 	must(f, err)
 	upper := binary.LittleEndian.AppendUint64(nil, uint64(b.window.Addr))[2:]
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -132,35 +132,30 @@ func FuzzReplies(f *testing.F) {
 	f.Add(encode(replyDone, 1<<63))
 	f.Add(encode(replyRefused, 0))
 	b := newBench(f)
-	window, err := cmem.New[gate.Window](nil)
+	window, err := datapath.NewWindow(nil, b.window, 0, 1)
 	must(f, err)
-	remote, err := cmem.New[gate.Remote](nil)
-	must(f, err)
-	f.Cleanup(func() {
-		cmem.Free(nil, window)
-		cmem.Free(nil, remote)
-	})
-	*window, *remote = gate.Window{Addr: b.window.Addr, Size: windowSize, Remotes: remote}, gate.Remote{Size: windowSize}
+	f.Cleanup(func() { window.Free(nil) })
+	window.SetOn(0, datapath.Remote{Size: windowSize})
 	f.Fuzz(func(t *testing.T, data []byte) {
 		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 		defer cancel()
-		g, err := gate.NewContext(nil, nil, 0, 1, 1, true)
+		g, err := datapath.NewContext(nil, nil, datapath.ContextConfig{Indices: 1, Ranks: 1, Software: true})
 		must(t, err)
 		defer g.Free()
-		c, err := new(Domain).NewContext(&engine.Spec{Instance: b.Instance, Device: b.Devices()[0], Gate: g, Ranks: 1, Indices: 1, Tallies: make([]engine.Tally, 1)})
+		c, err := new(Domain).NewContext(&engine.Spec{Instance: b.Instance, Device: b.Devices()[0], Data: g, Ranks: 1, Indices: 1})
 		must(t, err)
 		defer c.Close()
-		g.Anchor().Handler, g.Lanes[0].Peer = c, 1
+		g.Lanes[0].Connect()
 		peer := b.serve(t, data)
 		must(t, c.Connect(ctx, 0, wire.Encode(&peer)))
-		var ops []*gate.Op
-		for _, kind := range []gate.Kind{gate.Put, gate.Get, gate.Put} {
-			op, err := g.Issue(0, 0, kind, &gate.Transfer{Local: gate.Place{Window: window}, Remote: gate.Place{Window: window}, Size: size}, false, true)
+		var ops []*datapath.Op
+		for _, kind := range []datapath.Kind{datapath.Put, datapath.Get, datapath.Put} {
+			op, err := g.Issue(0, 0, kind, &datapath.Transfer{Local: datapath.Place{Window: window}, Remote: datapath.Place{Window: window}, Size: size}, false, true)
 			must(t, err)
 			ops = append(ops, op)
 		}
 		for _, op := range ops {
-			must(t, task.Poll(ctx, func() (bool, error) { return op.Pending.Load() == 0, g.Progress() }))
+			must(t, task.Poll(ctx, func() (bool, error) { return !op.Pending(), g.Progress() }))
 			if err := g.Reap(op); err != nil && errs.ClassOf(err) != errs.Remote {
 				t.Error(err)
 			}

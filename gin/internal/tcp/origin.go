@@ -8,8 +8,8 @@ import (
 
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/internal/sock"
 )
@@ -17,7 +17,7 @@ import (
 const batchSize = 64
 
 // link is the stream to one target, which all of a context's lanes to it share.
-// The gate's lock guards it.
+// The owner word guards it.
 type link struct {
 	peer   int
 	handle peer.Handle
@@ -54,21 +54,18 @@ func (l *link) close() {
 	}
 }
 
-// Handle implements [gate.Handler].
-func (c *Context) Handle(e gate.Event) {
-	for lane := c.Gate.Listed(); lane != nil; lane = c.Gate.Listed() {
-		l := c.links[int(lane.Index)%c.Ranks]
-		for ; lane.Waiting != nil; lane.Waiting = lane.Waiting.Next() {
-			l.queue.push(lane.Waiting)
-			c.Tallies[l.peer].Ops++
-			c.Tallies[l.peer].Bytes += lane.Waiting.Size
-		}
+// Handle implements [datapath.Handler].
+func (c *Context) Handle(e datapath.Event) {
+	c.Data.Waiting(func(op *datapath.Op) {
+		l := c.links[op.Lane()%c.Ranks]
+		l.queue.push(op)
 		if !l.listed {
-			l.listed, c.busy = true, append(c.busy, l)
+			l.listed = true
+			c.busy = append(c.busy, l)
 		}
-	}
+	})
 	c.busy = slices.DeleteFunc(c.busy, func(l *link) bool {
-		c.drive(l, e == gate.Poll)
+		c.drive(l, e == datapath.Poll)
 		l.listed = !l.queue.empty()
 		return !l.listed
 	})
@@ -140,8 +137,8 @@ func (c *Context) dial(l *link) error {
 func (c *Context) witness(l *link, conn *sock.Conn) peer.Witness {
 	return peer.Witness{
 		Streams: func(streams []sock.Status) (_ []sock.Status, awaited bool) {
-			c.Gate.Lock()
-			defer c.Gate.Unlock()
+			c.Data.Lock()
+			defer c.Data.Unlock()
 			if status, _ := conn.Status(); status.Open {
 				streams = append(streams, status)
 			}
@@ -159,17 +156,28 @@ func (c *Context) fail(l *link, err error) {
 	default:
 		err = errs.Remote.Errorf("the TCP stream to %s ended (%w); the rank has closed its context or died, see its log", l.handle.Addrs[0], err)
 	}
-	c.Halt(c.Lane(0, l.peer), &engine.RankError{Rank: l.peer, Err: err}, false)
+	c.halt(l, &engine.RankError{Rank: l.peer, Err: err}, false)
 }
 
 // Halt implements [engine.Context]. The other lanes to that peer go with the stream.
-func (c *Context) Halt(lane *gate.Lane, err error, quiet bool) {
-	if l := c.links[int(lane.Index)%c.Ranks]; lane.Peer != 0 && !l.closed {
-		l.close()
-		for index := range c.Indices {
-			c.Gate.FailLane(c.Lane(index, l.peer), err, quiet)
+func (c *Context) Halt(lane int, err error, harmless bool) {
+	c.Locked(func() {
+		if l := c.links[lane%c.Ranks]; l != nil {
+			c.halt(l, err, harmless)
 		}
+	})
+}
+
+// halt needs the owner word.
+func (c *Context) halt(l *link, err error, harmless bool) {
+	if l.closed {
+		return
 	}
+	l.close()
+	for index := range c.Indices {
+		c.Data.FailLane(c.Position(index, l.peer), err, harmless)
+	}
+	c.tasks.Go(c.Data.Anchor().Announce)
 }
 
 func (l *link) write(fd sock.FD) error {
@@ -194,24 +202,19 @@ func (l *link) gather() {
 		if op == nil {
 			return
 		}
-		*r = request{kind: op.Kind, size: op.Size}
-		l.out = append(l.out, sock.SpanOf(cmem.BytesOf(r)))
-		if op.Size > 0 {
-			remote := op.Remote.Window.On(l.peer)
-			if r.key, r.at = remote.RKeys[0], remote.Addr+cmem.Addr(op.Remote.Offset); op.Kind == gate.Put {
-				l.out = append(l.out, localSpan(op))
-			}
+		remote := op.Remote()
+		*r = request{kind: op.Kind(), size: op.Size(), key: remote.Key, at: remote.Addr}
+		if signal, value, signals := op.Signal(); signals {
+			r.signals, r.signalKey, r.signalAt, r.value = 1, signal.Key, signal.Addr, value
 		}
-		if op.Signals {
-			remote := op.Signal.Window.On(l.peer)
-			r.signals, r.signalKey, r.signalAt, r.value = 1, remote.RKeys[0], remote.Addr+cmem.Addr(op.Signal.Offset), op.Value
+		l.out = append(l.out, sock.SpanOf(cmem.BytesOf(r)))
+		if r.kind == datapath.Put && r.size > 0 {
+			l.out = append(l.out, localSpan(op))
 		}
 	}
 }
 
-func localSpan(op *gate.Op) sock.Span {
-	return sock.Span{Addr: op.Local.Window.Addr + cmem.Addr(op.Local.Offset), Size: op.Size}
-}
+func localSpan(op *datapath.Op) sock.Span { return sock.Span{Addr: op.Local(), Size: op.Size()} }
 
 // read takes in the replies that have arrived.
 func (c *Context) read(l *link, fd sock.FD) error {
@@ -249,7 +252,7 @@ func (c *Context) digest(l *link) error {
 		switch q := &l.queue; {
 		case r.kind == replyDone && q.acknowledgeable(r.n) && !l.writing(r.n):
 			c.retire(l, int(r.n))
-		case r.kind == replyData && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size:
+		case r.kind == replyData && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size():
 			l.into, l.getting = localSpan(q.oldest), true
 		case r.kind == replyRefused:
 			return errs.Remote.Errorf("it refused an operation on memory that it has deregistered; see its log for why it stopped early")
@@ -267,7 +270,7 @@ func (l *link) writing(n uint64) bool { return len(l.out) > 0 && n == uint64(l.q
 func (c *Context) retire(l *link, n int) {
 	for n > 0 {
 		lane, run := l.queue.popRun(n)
-		c.Gate.Retire(&c.Gate.Lanes[lane], run)
+		c.Data.Retire(lane, run)
 		n -= run
 	}
 }

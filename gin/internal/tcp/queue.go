@@ -1,24 +1,24 @@
 package tcp
 
-import "keel/internal/gate"
+import "keel/internal/datapath"
 
 // queue is a link's operations without a reply, oldest first. It is threaded through
 // them, so however long it grows it takes no memory of its own.
 type queue struct {
-	oldest, newest *gate.Op
+	oldest, newest *datapath.Op
 	// unwritten is the first that is not in the stream yet, and written counts those before it.
-	unwritten *gate.Op
+	unwritten *datapath.Op
 	written   int
 }
 
 func (q *queue) empty() bool { return q.oldest == nil }
 
-func (q *queue) push(op *gate.Op) {
-	op.Behind = nil
+func (q *queue) push(op *datapath.Op) {
+	op.SetBehind(nil)
 	if q.empty() {
 		q.oldest = op
 	} else {
-		q.newest.Behind = op
+		q.newest.SetBehind(op)
 	}
 	q.newest = op
 	if q.unwritten == nil {
@@ -27,10 +27,10 @@ func (q *queue) push(op *gate.Op) {
 }
 
 // write returns the next operation for the stream, or nil.
-func (q *queue) write() *gate.Op {
+func (q *queue) write() *datapath.Op {
 	op := q.unwritten
 	if op != nil {
-		q.unwritten = op.Behind
+		q.unwritten = op.Behind()
 		q.written++
 	}
 	return op
@@ -45,7 +45,7 @@ func (q *queue) acknowledgeable(n uint64) bool {
 		if fetches(op) {
 			return false
 		}
-		op = op.Behind
+		op = op.Behind()
 	}
 	return true
 }
@@ -53,10 +53,10 @@ func (q *queue) acknowledgeable(n uint64) bool {
 // popRun removes up to most written operations that share a lane, and at least one.
 func (q *queue) popRun(most int) (lane, n int) {
 	for lane = q.oldest.Lane(); n < most && q.oldest.Lane() == lane; n++ {
-		q.oldest = q.oldest.Behind
+		q.oldest = q.oldest.Behind()
 	}
 	q.written -= n
 	return lane, n
 }
 
-func fetches(op *gate.Op) bool { return op.Kind == gate.Get && op.Size > 0 }
+func fetches(op *datapath.Op) bool { return op.Kind() == datapath.Get && op.Size() > 0 }

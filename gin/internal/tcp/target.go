@@ -4,8 +4,8 @@ import (
 	"errors"
 
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/sock"
 )
 
@@ -46,7 +46,7 @@ func (d *Domain) serve(conn *sock.Conn, shunned *bool) error {
 	}
 	// What was applied is acknowledged even now, so that closing fails none of it.
 	last := t.acknowledge()
-	if errors.Is(err, errRefused) && last == nil && t.kind != gate.Get {
+	if errors.Is(err, errRefused) && last == nil && t.kind != datapath.Get {
 		last = t.answer(reply{kind: replyRefused})
 	}
 	return errs.Join(err, last)
@@ -60,14 +60,14 @@ func (t *target) step() error {
 	}
 	t.staged = t.staged[copy(cmem.BytesOf(&t.request), t.staged):]
 	err := errRefused
-	if t.kind == gate.Put || t.kind == gate.Get {
+	if t.kind == datapath.Put || t.kind == datapath.Get {
 		err = t.guarded(func() {})
 	}
 	if err != nil {
-		t.kind = gate.Free
+		t.kind = datapath.Free
 		return err
 	}
-	if t.kind == gate.Get && t.size > 0 {
+	if t.kind == datapath.Get && t.size > 0 {
 		return t.get()
 	}
 	t.rest = sock.Span{Addr: t.at, Size: t.size}

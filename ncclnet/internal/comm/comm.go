@@ -2,6 +2,7 @@
 package comm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,25 +13,24 @@ import (
 
 	"keel/internal/clock"
 	"keel/internal/core"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/internal/stat"
 	"keel/internal/task"
 )
 
-// Transport moves a connection's data.
+// Transport looks after the way of a connection's data. Its constructor sets the anchor's Handler or OnFault.
 type Transport interface {
-	gate.Handler
 	// Run connects, calls [Comm.Ready], and then watches over the connection until
 	// it fails or ctx ends.
 	Run(ctx context.Context) error
-	// Witness returns what the connection can show of the peer's life. Its functions take the gate's lock.
+	// Witness returns what the connection can show of the peer's life. Its functions take the owner word.
 	Witness() peer.Witness
 	// Register fills in a region's keys. It is called with [Comm.Registering] held.
 	Register(r *Region) error
 	// Halt makes sure that no buffer is written or sent any more, and with flushes
-	// that none is read back either. It is called with the gate locked, perhaps again.
+	// that none is read back either. It is called with the owner word, perhaps again.
 	Halt(flushes bool)
 	// Close releases everything, after Run has returned and Halt has been called.
 	Close() error
@@ -47,8 +47,8 @@ type Comm struct {
 	*core.Instance
 	Device *core.Device
 	// Kind is Send or Receive.
-	Kind    gate.Kind
-	Gate    *gate.Net
+	Kind    datapath.Kind
+	Data    *datapath.Net
 	Channel *peer.Channel
 	// Tasks are waited for before the transport is closed.
 	Tasks task.Group
@@ -58,34 +58,33 @@ type Comm struct {
 	Over <-chan struct{}
 
 	transport Transport
-	// anchor outlives Gate, which no call may touch once closed is set.
-	anchor           *gate.Anchor
+	// anchor outlives Data, which no call may touch once closed is set.
+	anchor           *datapath.Anchor
 	ready, closed    atomic.Bool
 	cancel           context.CancelFunc
 	untrack, unwatch func()
 
-	// Registering guards Regions. It is taken before the gate's lock.
+	// Registering guards Regions. It is taken before the owner word.
 	Registering sync.Mutex
-	Regions     map[*gate.Region]*Region
+	Regions     map[*datapath.Region]*Region
 }
 
 // New takes over the channel, also if it fails. Start comes next.
-func New(in *core.Instance, d *core.Device, kind gate.Kind, ch *peer.Channel) (*Comm, error) {
-	g, err := gate.NewNet(in.Ledger, in.Log, kind, in.Fabric == nil)
+func New(in *core.Instance, d *core.Device, kind datapath.Kind, ch *peer.Channel) (*Comm, error) {
+	g, err := datapath.NewNet(in.Ledger, in.Log, datapath.NetConfig{Kind: kind, Software: in.Fabric == nil, Truncates: in.Settings.Truncate, MaxSize: d.MaxMessage})
 	if err != nil {
 		ch.Close(peer.Failure(err))
 		return nil, err
 	}
-	c := &Comm{Instance: in, Device: d, Kind: kind, Gate: g, Channel: ch, anchor: g.Anchor(), Regions: map[*gate.Region]*Region{}}
+	c := &Comm{Instance: in, Device: d, Kind: kind, Data: g, Channel: ch, anchor: g.Anchor(), Regions: map[*datapath.Region]*Region{}}
 	c.Tasks = task.Group{Ledger: in.Ledger, Panicked: c.Fail}
 	c.Route.Store(&Route{NIC: d.Name, State: "connecting"})
-	g.MaxSize, g.Truncates = uint32(d.MaxMessage), in.Settings.Truncate
 	c.anchor.Name = c.String
 	return c, nil
 }
 
 func (c *Comm) String() string {
-	if c.Kind == gate.Send {
+	if c.Kind == datapath.Send {
 		return fmt.Sprintf("sending from %s (%s) to %s", c.Node.Self(), c.Device.Name, c.Channel.Peer())
 	}
 	return fmt.Sprintf("receiving on %s (%s) from %s", c.Node.Self(), c.Device.Name, c.Channel.Peer())
@@ -95,7 +94,7 @@ func (c *Comm) String() string {
 func (c *Comm) Start(t Transport) {
 	ctx, cancel := context.WithCancel(context.Background())
 	c.transport, c.cancel, c.Over = t, cancel, ctx.Done()
-	c.anchor.Handler, c.anchor.OnFail = t, cancel
+	c.anchor.OnFail = cancel
 	c.untrack, c.unwatch = c.Monitor.Track(c.flows), c.Channel.Watch(t.Witness())
 	c.Tasks.Go(func() {
 		defer c.wind(ctx)
@@ -136,14 +135,14 @@ func (c *Comm) wind(ctx context.Context) {
 
 func (c *Comm) farewell(err error) {
 	notice := peer.Failure(err)
-	notice.Done = c.Gate.Done.Load()
+	notice.Done = c.Data.Done()
 	c.Channel.Close(notice)
 }
 
-// Locked runs f with the gate locked.
+// Locked runs f with the owner word.
 func (c *Comm) Locked(f func()) {
-	c.Gate.Lock()
-	defer c.Gate.Unlock()
+	c.Data.Lock()
+	defer c.Data.Unlock()
 	f()
 }
 
@@ -163,7 +162,10 @@ func (c *Comm) Connected() (bool, error) {
 // Fail makes err the sticky error, unless there is one.
 func (c *Comm) Fail(err error) { c.anchor.Fail(err) }
 
-var errClosed = errs.Usage.Errorf("the connection has been closed")
+var (
+	errClosed  = errs.Usage.Errorf("the connection has been closed")
+	errAborted = errs.Usage.Errorf("the connection has been aborted")
+)
 
 // Err returns why the connection has ended, or nil. It may overlap Close.
 func (c *Comm) Err() error {
@@ -179,12 +181,13 @@ func (c *Comm) Abort(err error) {
 	if c.closed.Load() {
 		return
 	}
+	err = cmp.Or(err, errAborted)
 	c.Fail(err)
 	c.farewell(c.anchor.Cause())
 	c.Locked(func() { c.abort(err) })
 }
 
-// abort needs the gate's lock.
+// abort needs the owner word.
 func (c *Comm) abort(err error) {
 	c.Fail(err)
 	c.transport.Halt(true)
@@ -228,7 +231,7 @@ func (c *Comm) Close() error {
 	c.unwatch()
 	c.cancel()
 	c.Locked(func() {
-		c.Gate.Poll()
+		c.Data.Poll()
 		c.transport.Halt(true)
 	})
 	c.Tasks.Wait()
@@ -237,18 +240,18 @@ func (c *Comm) Close() error {
 	for _, r := range c.Regions {
 		err = errs.Join(err, c.release(r))
 	}
-	c.Gate.Free(c.Ledger)
+	c.Data.Free(c.Ledger)
 	return err
 }
 
 func (c *Comm) flows() []stat.Flow {
-	route, g := c.Route.Load(), c.Gate
-	done := g.Done.Load()
+	route, g := c.Route.Load(), c.Data
+	done := g.Done()
 	f := stat.Flow{
 		Kind: "send", Peer: c.Channel.Peer().String(), Rank: -1, NIC: route.NIC, PeerNIC: route.PeerNIC, State: route.State, Recoveries: route.Recoveries,
-		Bytes: g.Bytes.Load(), Requests: g.Taken.Load(), Pending: uint64(g.Posted.Load() - done), Finished: uint64(done),
+		Bytes: g.Bytes(), Requests: g.Taken(), Pending: uint64(g.Posted() - done), Finished: uint64(done),
 	}
-	if c.Kind == gate.Receive {
+	if c.Kind == datapath.Receive {
 		f.Kind = "receive"
 	}
 	ending := c.Channel.Ended()

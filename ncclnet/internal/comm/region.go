@@ -2,14 +2,14 @@ package comm
 
 import (
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/verbs"
 )
 
 // Region is memory that is registered with a connection.
 type Region struct {
-	*gate.Region
+	*datapath.Region
 	Memory verbs.Memory
 	// Lease is the transport's to set, if it needs one.
 	Lease *verbs.Lease
@@ -19,7 +19,7 @@ type Region struct {
 
 // Register returns the handle of m. The same memory gives the same handle again,
 // which lasts until it has been deregistered as often.
-func (c *Comm) Register(m verbs.Memory) (*gate.Region, error) {
+func (c *Comm) Register(m verbs.Memory) (*datapath.Region, error) {
 	if err := c.Device.Admit(m); err != nil {
 		return nil, err
 	}
@@ -31,13 +31,9 @@ func (c *Comm) Register(m verbs.Memory) (*gate.Region, error) {
 			return r.Region, nil
 		}
 	}
-	handle, err := cmem.New[gate.Region](c.Ledger)
+	handle, err := c.Data.NewRegion(c.Ledger, m)
 	if err != nil {
 		return nil, err
-	}
-	pages := m.Pages()
-	if handle.Addr, handle.Size, handle.Net = pages.Addr, pages.Size, c.Gate; m.GPU {
-		handle.GPU = 1
 	}
 	r := &Region{Region: handle, Memory: m, users: 1}
 	if err := c.transport.Register(r); err != nil {
@@ -49,7 +45,7 @@ func (c *Comm) Register(m verbs.Memory) (*gate.Region, error) {
 
 // Deregister ends one use of a handle. After the last, nothing touches the memory:
 // if a transfer was still using it, the connection is aborted.
-func (c *Comm) Deregister(handle *gate.Region) error {
+func (c *Comm) Deregister(handle *datapath.Region) error {
 	if handle == nil || c.closed.Load() {
 		return nil
 	}
@@ -66,7 +62,7 @@ func (c *Comm) Deregister(handle *gate.Region) error {
 		if !c.uses(handle) {
 			return
 		}
-		if c.Gate.Poll(); c.uses(handle) {
+		if c.Data.Poll(); c.uses(handle) {
 			c.abort(errs.Remote.Errorf("the connection was aborted: %s were deregistered during a transfer", r.Memory))
 		}
 	})
@@ -74,10 +70,10 @@ func (c *Comm) Deregister(handle *gate.Region) error {
 	return c.release(r)
 }
 
-// uses needs the gate's lock.
-func (c *Comm) uses(handle *gate.Region) bool {
-	for m := range c.Gate.Unfinished {
-		if m.Region == handle {
+// uses needs the owner word.
+func (c *Comm) uses(handle *datapath.Region) bool {
+	for m := range c.Data.Unfinished {
+		if m.Region() == handle {
 			return true
 		}
 	}

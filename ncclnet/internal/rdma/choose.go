@@ -7,9 +7,9 @@ import (
 	"slices"
 	"strings"
 
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 )
 
 // firstSpares is how many spare couples are tried alongside the devices' own.
@@ -41,7 +41,7 @@ func countMembers(ports []port) (n int) {
 	for n < len(ports) && ports[n].Member {
 		n++
 	}
-	return min(n, gate.MaxNICs)
+	return min(n, datapath.MaxNICs)
 }
 
 // couples returns the home couples, which use every member of both devices, and

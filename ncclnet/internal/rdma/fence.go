@@ -3,13 +3,12 @@ package rdma
 import (
 	"context"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"keel/internal/clock"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/task"
 	"keel/verbs"
 )
@@ -18,7 +17,7 @@ import (
 const drainTimeout = 500 * time.Millisecond
 
 // stop puts the data queue pairs in the error state, and with flushes the others too.
-// It needs the gate's lock.
+// It needs the owner word.
 func (l *link) stop(flushes bool) (err error) {
 	for _, p := range l.path {
 		for _, qp := range p.qps {
@@ -34,24 +33,19 @@ func (l *link) stop(flushes bool) (err error) {
 // Halt implements [comm.Transport].
 func (l *link) Halt(flushes bool) {
 	// No path will follow, so flushes that wait for one must fail.
-	flushes = flushes || l.flushless
-	if !l.halted || flushes && !l.flushless {
+	paused := l.Data.FlushesPaused()
+	flushes = flushes || paused
+	if !l.halted || flushes && !paused {
 		if err := l.stop(flushes); err != nil {
 			// Deregistering keeps the NIC from the buffers all the same.
 			l.Log.Infof("%s: %v", l, err)
 		}
 	}
-	l.halted, l.Gate.Paused = true, 1
-	if l.flushless = flushes; flushes {
-		l.failFlushes()
-	}
-}
-
-// failFlushes needs the gate's lock, and a connection that has ended.
-func (l *link) failFlushes() {
-	l.Gate.SetCQs(nil)
-	for m := range l.Gate.Flushes {
-		m.Fail(max(errs.ClassOf(l.Gate.Anchor().Cause()), errs.System))
+	l.halted = true
+	l.Data.Pause()
+	if flushes {
+		l.Data.PauseFlushes()
+		l.Data.FailFlushes(max(errs.ClassOf(l.Data.Anchor().Cause()), errs.System))
 	}
 }
 
@@ -62,11 +56,12 @@ func (l *link) fence(ctx context.Context) (err error) {
 		if l.fenced || l.halted {
 			return
 		}
-		l.fenced, l.Gate.Paused = true, 1
+		l.fenced = true
+		l.Data.Pause()
 		// A marker completes behind all that its queue holds.
 		for i := range l.lanes {
 			if l.mark(&l.lanes[i]) == nil {
-				l.counters.markers.Add(1)
+				l.Data.Markers().Add(1)
 			}
 		}
 		err = l.stop(false)
@@ -81,22 +76,22 @@ func (l *link) fence(ctx context.Context) (err error) {
 	return task.Poll(ctx, func() (bool, error) {
 		// Reading the clock first gives a process that was paused a last look.
 		late := clock.Now() > deadline
-		l.Locked(l.Gate.Poll)
-		return l.counters.markers.Load() == 0 || late, nil
+		l.Locked(l.Data.Poll)
+		return l.Data.Markers().Load() == 0 || late, nil
 	})
 }
 
-func (l *link) mark(ln *lane) error {
-	if l.Kind == gate.Receive {
-		return ln.owner.PostReceives(gate.CounterID(&l.counters.markers), 1)
+func (l *link) mark(lane *datapath.Lane) error {
+	if l.Kind == datapath.Receive {
+		return lane.QP.PostReceives(l.Data.Markers().ID(), 1)
 	}
-	return l.poke(ln, &l.counters.markers)
+	return l.poke(lane, l.Data.Markers())
 }
 
 // poke posts an empty write, whose success lowers a counter.
-func (l *link) poke(ln *lane, counter *atomic.Uint32) error {
+func (l *link) poke(lane *datapath.Lane, counter *datapath.Counter) error {
 	var w verbs.WR
-	w.Set(verbs.Write, gate.CounterID(counter), cmem.AddrOf(l.block), ln.lkey, ln.peerBlock, ln.rkey, 0)
+	w.Set(verbs.Write, counter.ID(), cmem.AddrOf(l.block), lane.LKey, lane.PeerRings, lane.RKey, 0)
 	w.Flags = verbs.Signaled
-	return ln.owner.Post(w)
+	return lane.QP.Post(w)
 }

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"keel/internal/core"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/ledger"
 	"keel/internal/peer"
 	"keel/internal/wire"
@@ -19,7 +19,7 @@ import (
 func FuzzMessage(f *testing.F) {
 	f.Add(wire.Encode(&message{Kind: kindPorts, Ports: make([]port, 2)}))
 	f.Add(wire.Encode(&message{Kind: kindOffer, Halves: []half{{Why: "no"}}}))
-	f.Add(wire.Encode(&message{Kind: kindCommit, Keep: []byte{0}, Credits: make([]byte, creditSize), Text: "why"}))
+	f.Add(wire.Encode(&message{Kind: kindCommit, Keep: []byte{0}, Credits: make([]byte, datapath.CreditSize), Text: "why"}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		m, err := parse(b)
 		if err != nil {
@@ -120,14 +120,14 @@ func converse(t *testing.T, in *core.Instance, nic *simnic.NIC, d *damage, limit
 	}
 	var ends [2]*comm.Comm
 	var taps [2]*peer.Channel
-	for i, kind := range []gate.Kind{gate.Send, gate.Receive} {
+	for i, kind := range []datapath.Kind{datapath.Send, datapath.Receive} {
 		var ch *peer.Channel
 		ch, taps[i] = pipe(t, in)
 		c, err := comm.New(in, device, kind, ch)
 		if err != nil {
 			t.Fatal(err)
 		}
-		if ends[i] = c; kind == gate.Send {
+		if ends[i] = c; kind == datapath.Send {
 			c.Start(NewSender(c, request))
 		} else {
 			c.Start(NewReceiver(c, heard))
@@ -138,7 +138,7 @@ func converse(t *testing.T, in *core.Instance, nic *simnic.NIC, d *damage, limit
 			}
 		}()
 	}
-	var requests [2][]*gate.Message
+	var requests [2][]*datapath.Message
 	cut := false
 	for start := time.Now(); !moved && time.Since(start) < limit && ends[0].Err() == nil && ends[1].Err() == nil; time.Sleep(50 * time.Microsecond) {
 		for i, c := range ends {
@@ -146,7 +146,7 @@ func converse(t *testing.T, in *core.Instance, nic *simnic.NIC, d *damage, limit
 			if ready, _ := c.Connected(); !ready {
 				continue
 			}
-			if m, _ := c.Gate.Post(c.Kind, gate.Buffer{}); m != nil {
+			if m, _ := c.Data.Post(c.Kind, datapath.Buffer{}); m != nil {
 				requests[i] = append(requests[i], m)
 			}
 			if len(requests[i]) > 3 {

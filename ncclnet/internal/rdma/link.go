@@ -1,7 +1,6 @@
 // Package rdma carries a connection over reliable-connected queue pairs.
 //
-// The receiver writes a credit for each buffer into the sender's ring. The sender
-// writes the data there, ending with an immediate that completes the receive.
+// The data path, which is in C, moves the messages. This package gives it the queue pairs.
 // When a path fails, both ends fence it and go on from the first group that the
 // receiver has not completed, on whatever pair of NICs still works.
 package rdma
@@ -12,31 +11,28 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"keel/internal/clock"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/undo"
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
 )
 
-// counters count outstanding work requests, where the gate can lower them.
-type counters struct{ credits, probes, markers atomic.Uint32 }
-
 // link is what the two ends have in common.
 type link struct {
 	*comm.Comm
-	block    *block
-	lease    *verbs.Lease // on block
-	counters *counters
-	watch    *fabric.Watch
-	undo     undo.Stack
+	block *block
+	lease *verbs.Lease // on block
+	watch *fabric.Watch
+	undo  undo.Stack
+	// split has a receiver stripe each group over all lanes, and not over one for each pair of NICs.
+	split bool
 
 	// These belong to the goroutine in Run.
 	epoch       uint32 // of the path
@@ -45,20 +41,18 @@ type link struct {
 	announced   []*fabric.NIC // those of the path that was last published
 	portChanged bool          // a NIC of the path has gone down or changed its address since this was last looked at
 
-	// To change path takes both Registering and the gate's lock; to read it, either.
+	// To change path takes both Registering and the owner word; to read it, either.
 	path path
 
-	// The gate's lock guards these.
-	lanes  []lane
-	wrs    []verbs.WR
-	fenced bool
-	halted bool // for good
-	// flushless says that this path takes no more flushes.
-	flushless bool
-	trouble   error // the first fault of this path
-	blamed    uint8 // a bit for each pair on which a transfer failed
+	// The owner word guards these.
+	lanes   []datapath.Lane
+	fenced  bool
+	halted  bool  // for good
+	trouble error // the first fault of this path
+	blamed  uint8 // a bit for each pair on which a transfer failed
 	// These are as the last probe left them.
-	probesThen, doneThen uint32
+	probesThen int
+	doneThen   uint32
 }
 
 // prepare acquires what outlives any path.
@@ -71,10 +65,7 @@ func (l *link) prepare() (err error) {
 	l.block = cmem.At[block](cmem.AddrOfBytes(pages))
 	l.lease = l.Fabric.Cache.Lease(verbs.Memory{Addr: cmem.AddrOfBytes(pages), Size: uint64(len(pages))}, l.Fabric.PayloadAccess(true))
 	l.undo.Push(l.lease.Close)
-	if l.counters, err = cmem.New[counters](l.Ledger); err != nil {
-		return err
-	}
-	l.undo.Do(func() { cmem.Free(l.Ledger, l.counters) })
+	l.Data.SetRings(&l.block.rings)
 	l.watch = l.Fabric.Watch(l.Channel.Wake)
 	l.undo.Do(l.watch.Close)
 	return nil
@@ -82,11 +73,7 @@ func (l *link) prepare() (err error) {
 
 // Close implements [comm.Transport].
 func (l *link) Close() error {
-	err := errs.Join(l.trial.close(), l.path.close())
-	if l.wrs != nil {
-		cmem.Free(l.Ledger, &l.wrs[0])
-	}
-	return errs.Join(err, l.undo.Run())
+	return errs.Join(l.trial.close(), l.path.close(), l.undo.Run())
 }
 
 // near reports whether GPU buffers of this connection may go through a NIC.
@@ -134,16 +121,8 @@ func describePorts(nics []*fabric.NIC, members bool) (ports []port) {
 	return ports
 }
 
-// scratchSize is how many work requests one entry into Go may build.
-func (l *link) scratchSize(lanes int) int {
-	if l.Kind == gate.Receive {
-		return gate.MaxNICs
-	}
-	return max(gate.MaxGroups, lanes*(gate.MaxGroup+1))
-}
-
 // adopt moves the connection to the trial's pairs at some positions. The present
-// path, if any, is fenced. resume runs with the gate locked, on the new path.
+// path, if any, is fenced. resume runs with the owner word, on the new path.
 func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err error) {
 	next, ok := l.trial.take(positions)
 	dropped := l.trial
@@ -162,24 +141,27 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 		return fmt.Errorf("moving to another NIC: %w", fault)
 	}
 	lanes := next.lanes(&l.Settings.IB)
-	wrs, err := cmem.Make[verbs.WR](l.Ledger, l.scratchSize(len(lanes)))
-	if err != nil {
-		return err
+	if len(lanes) > datapath.MaxLanes {
+		return comm.Garbled(fmt.Errorf("it keeps %d queue pairs", len(lanes)))
+	}
+	stripes := len(next)
+	if l.split {
+		stripes = len(lanes)
 	}
 	var cqs []*verbs.CQ
 	for _, p := range next {
 		cqs = append(cqs, p.cq)
 	}
 	l.Locked(func() {
-		if l.halted || l.Gate.Failed() {
+		if l.halted || l.Data.Failed() {
 			err = context.Canceled
 			return
 		}
-		l.path, l.trial, l.wrs, wrs = next, l.path, wrs, l.wrs
+		l.path, l.trial = next, l.path
 		l.lanes, l.epoch = lanes, epoch
-		l.fenced, l.flushless, l.trouble, l.blamed, l.Gate.Paused = false, false, nil, 0, 0
-		*l.counters = counters{}
-		l.Gate.SetCQs(cqs)
+		l.fenced, l.trouble, l.blamed = false, nil, 0
+		l.Data.Attach(cqs, lanes, stripes)
+		l.attachLoopbacks()
 		if fault != nil {
 			l.lost(fault)
 		} else {
@@ -191,9 +173,6 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 			l.Fail(err)
 		}
 	})
-	if wrs != nil {
-		cmem.Free(l.Ledger, &wrs[0])
-	}
 	l.drop()
 	for _, r := range l.Regions {
 		l.released(r.Lease.Trim(l.needs))
@@ -201,6 +180,15 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 	// An event that came during the trial was not for the path of that time.
 	l.portChanged = slices.ContainsFunc(l.path, (*pair).outdated) || l.portChanged
 	return err
+}
+
+// attachLoopbacks gives the data path the queue pairs for flushes. It needs the owner word.
+func (l *link) attachLoopbacks() {
+	for i, p := range l.path {
+		if p.flush != nil {
+			l.Data.AttachLoopback(i, p.flush.QP, cmem.AddrOf(l.block)+proofAt, p.block.LKey)
+		}
+	}
 }
 
 // drop closes the trial.

@@ -4,8 +4,8 @@ import (
 	"fmt"
 
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/wire"
 	"keel/ncclnet/internal/comm"
 )
@@ -41,7 +41,7 @@ func (r *Request) Code(c *wire.Coder) {
 	wire.Int(c, &r.QPs)
 	c.Bool(&r.Split)
 	r.Class.Code(c)
-	wire.List(c, &r.Ports, gate.MaxNICs, (*port).Code)
+	wire.List(c, &r.Ports, datapath.MaxNICs, (*port).Code)
 }
 
 // port is one of an end's NICs that may carry the connection. In a list the
@@ -76,7 +76,7 @@ type half struct {
 func (h *half) Code(c *wire.Coder) {
 	wire.Int(c, &h.NIC)
 	h.Address.Code(c)
-	wire.List(c, &h.Lanes, gate.MaxLanes, (*fabric.Endpoint).Code)
+	wire.List(c, &h.Lanes, datapath.MaxLanes, (*fabric.Endpoint).Code)
 	wire.Int(c, &h.Block)
 	wire.Int(c, &h.Key)
 	c.Text(&h.Why)
@@ -112,9 +112,9 @@ func (m *message) Code(c *wire.Coder) {
 	wire.Int(c, &m.Blamed)
 	c.Bool(&m.Fence, &m.Patient, &m.Away)
 	wire.List(c, &m.Ports, maxPorts, (*port).Code)
-	wire.List(c, &m.Halves, gate.MaxNICs, (*half).Code)
-	c.Bytes(&m.Keep, gate.MaxNICs)
-	c.Bytes(&m.Credits, gate.Credits*creditSize)
+	wire.List(c, &m.Halves, datapath.MaxNICs, (*half).Code)
+	c.Bytes(&m.Keep, datapath.MaxNICs)
+	c.Bytes(&m.Credits, datapath.Credits*datapath.CreditSize)
 	c.Text(&m.Text)
 }
 
@@ -123,7 +123,7 @@ func parse(b []byte) (*message, error) {
 	if err := wire.Decode(b, m); err != nil {
 		return nil, comm.Garbled(err)
 	}
-	if len(m.Credits)%creditSize != 0 {
+	if len(m.Credits)%datapath.CreditSize != 0 {
 		return nil, comm.Garbled(fmt.Errorf("%d bytes of credits", len(m.Credits)))
 	}
 	return m, nil

@@ -9,9 +9,9 @@ import (
 	"unsafe"
 
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/undo"
@@ -19,37 +19,27 @@ import (
 )
 
 const (
-	creditSize = int(unsafe.Sizeof(gate.Credit{}))
-	proofSize  = 4096 // a packet of any MTU
+	proofSize = 4096 // a packet of any MTU
 
 	// A group takes a write for each buffer and one to complete it. The rest is for
 	// probes and the marker that ends a drain.
-	senderDepth = gate.MaxGroups*(gate.MaxGroup+1) + peer.MaxProbes + 1
-	// One write of credits in every signalEvery asks for a completion, and at most
-	// maxSignalled of those are outstanding.
-	signalEvery, maxSignalled = 32, 3
-	spareDepth                = 6
-	creditDepth               = signalEvery*maxSignalled + spareDepth + peer.MaxProbes
+	senderDepth = datapath.MaxGroups*(datapath.MaxGroup+1) + peer.MaxProbes + 1
+	spareDepth  = 6
+	creditDepth = datapath.MaxCreditWrites + spareDepth + peer.MaxProbes
 	// Receives are posted a window at a time, when the last ones are all spoken for.
-	receiveDepth = 2*gate.MaxGroups + 2
-	flushDepth   = gate.MaxGroups
+	receiveDepth = 2*datapath.MaxGroups + 2
+	flushDepth   = datapath.MaxGroups
 )
 
 // block is the memory that the two ends' NICs use for the protocol itself. It is
 // registered with strict ordering.
 type block struct {
-	// credits and sizes are written at one end and copied to the same place at the other.
-	credits [gate.Credits]gate.Credit
-	// A group's sizes lie side by side, even where its credits wrap.
-	sizes [gate.Credits + gate.MaxGroup]uint32
+	// rings comes first, so that the block's address is theirs too.
+	rings datapath.Rings
 	proof [proofSize]byte
 }
 
-const (
-	creditsAt = cmem.Addr(unsafe.Offsetof(block{}.credits))
-	sizesAt   = cmem.Addr(unsafe.Offsetof(block{}.sizes))
-	proofAt   = cmem.Addr(unsafe.Offsetof(block{}.proof))
-)
+const proofAt = cmem.Addr(unsafe.Offsetof(block{}.proof))
 
 // pair is the queue pairs between one local NIC and one of the peer's.
 type pair struct {
@@ -78,7 +68,7 @@ func (l *link) newPair(nic *fabric.NIC, senderNIC uint8, lanes int) (_ *pair, er
 	}
 	first := verbs.QPConfig{Sends: senderDepth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead}
 	rest, extra := first, 0
-	if l.Kind == gate.Receive {
+	if l.Kind == datapath.Receive {
 		first = verbs.QPConfig{Sends: creditDepth, Receives: receiveDepth, Access: verbs.RemoteWrite}
 		rest, extra = first, flushDepth
 		rest.Sends = spareDepth
@@ -208,35 +198,15 @@ func (ps path) names() (local, remote string) {
 	return strings.Join(here, "+"), strings.Join(there, "+")
 }
 
-// lane is a queue pair as the data path needs it.
-type lane struct {
-	qp     cmem.Addr
-	pair   int // the position of its keys in regions and credits
-	inline uint32
-	// The two ends' blocks, and the keys to them.
-	peerBlock  cmem.Addr
-	lkey, rkey uint32
-	// adaptiveAbove is the size above which adaptive routing applies.
-	adaptiveAbove uint32
-	// last ends the chain that is being built.
-	last *verbs.WR
-	// receives counts those that are posted and not yet spoken for.
-	receives int
-	owner    *fabric.QP
-}
-
 // lanes interleaves the pairs, so that a run of lanes covers them evenly.
-func (ps path) lanes(ib *settings.IB) (lanes []lane) {
+func (ps path) lanes(ib *settings.IB) (lanes []datapath.Lane) {
 	for q := range ps[0].qps {
 		for i, p := range ps {
-			qp, threshold := p.qps[q], uint32(math.MaxUint32)
+			lane := datapath.Lane{QP: p.qps[q].QP, Pair: i, PeerRings: p.peer.Block, LKey: p.block.LKey, RKey: p.peer.Key, AdaptiveAbove: math.MaxUint32}
 			if ib.AdaptiveRouting == 1 || ib.AdaptiveRouting < 0 && p.address.Link == verbs.InfiniBand {
-				threshold = uint32(min(ib.AdaptiveThreshold, math.MaxUint32))
+				lane.AdaptiveAbove = uint32(min(ib.AdaptiveThreshold, math.MaxUint32))
 			}
-			lanes = append(lanes, lane{
-				qp: qp.Raw(), pair: i, inline: qp.MaxInline, peerBlock: p.peer.Block, lkey: p.block.LKey, rkey: p.peer.Key, owner: qp,
-				adaptiveAbove: threshold,
-			})
+			lanes = append(lanes, lane)
 		}
 	}
 	return lanes

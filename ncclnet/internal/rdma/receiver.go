@@ -9,10 +9,9 @@ import (
 	"time"
 
 	"keel/internal/clock"
-	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/settings"
 	"keel/ncclnet/internal/comm"
 )
@@ -37,26 +36,22 @@ type Receiver struct {
 	request *Request
 	class   fabric.Class
 	qps     int // for each pair
-	split   bool
 
 	// These belong to the goroutine in Run.
 	asked, offer uint32        // epochs: the latest, and the trial's
 	homes        int           // how many pairs a whole path has
 	review       clock.Instant // when to look for a better path, or zero
 	history      history
-
-	// The gate's lock guards these.
-	turn, stripes int
-	writes        uint32
 }
 
 // NewReceiver returns the transport of a connection that a sender opened with request.
 func NewReceiver(c *comm.Comm, request *Request) *Receiver {
 	ib := &c.Settings.IB
-	r := &Receiver{link: link{Comm: c}, request: request, class: request.Class, split: request.Split || ib.SplitData}
+	r := &Receiver{link: link{Comm: c, split: request.Split || ib.SplitData}, request: request, class: request.Class}
+	c.Data.Anchor().OnFault = r.onFault
 	r.history.settings = c.Settings
 	r.homes = max(len(c.Device.NICs), len(request.Ports))
-	r.qps = min(max(ib.QPs, int(request.QPs)), gate.MaxLanes/r.homes)
+	r.qps = min(max(ib.QPs, int(request.QPs)), datapath.MaxLanes/r.homes)
 	// All that this end sends is credits.
 	if ib.CreditTC != settings.Unset {
 		r.class.TC = uint8(ib.CreditTC)
@@ -69,7 +64,6 @@ func (r *Receiver) Run(ctx context.Context) error {
 	if err := r.prepare(); err != nil {
 		return err
 	}
-	r.Gate.Sizes = &r.block.sizes
 	err := r.establish(ctx)
 	for err == nil {
 		switch cause := r.broken(); {
@@ -181,7 +175,7 @@ func (r *Receiver) repair(ctx context.Context, cause error) error {
 	if err := r.fence(ctx); err != nil {
 		return err
 	}
-	if r.history.broke(start, r.culprits(), r.Gate.Done.Load()); r.history.hopeless(start) {
+	if r.history.broke(start, r.culprits(), r.Data.Done()); r.history.hopeless(start) {
 		return r.noPath(cause, errors.New("each one passed its trial and then failed; check MTU and flow control on the switches"))
 	}
 	var failed failures
@@ -318,23 +312,14 @@ func (r *Receiver) commit(keep []byte, cause error, since clock.Instant) error {
 	}
 	first := r.path == nil
 	err := r.adopt(keep, r.offer, func() error {
-		if r.turn, r.writes, r.stripes = 0, 0, len(r.path); r.split {
-			r.stripes = len(r.lanes)
-		}
 		// A sender must not resume without all its credits. If this path has broken
 		// already, it stays fenced until the next.
 		if r.trouble != nil {
 			return nil
 		}
-		g := r.Gate
-		m.Delivered = g.Done.Load()
-		g.Rewind()
-		at, n := r.issue(g.Posted.Load())
-		for i := range n {
-			m.Credits = append(m.Credits, cmem.BytesOf(&r.block.credits[(at+i)%gate.Credits])...)
-		}
-		g.Reflush()
-		if err := g.Anchor().Cause(); err != nil || r.trouble != nil {
+		m.Delivered = r.Data.Done()
+		m.Credits = r.Data.Reissue()
+		if err := r.Data.Anchor().Cause(); err != nil || r.trouble != nil {
 			return err
 		}
 		r.Channel.Send(m)

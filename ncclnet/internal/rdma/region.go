@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"keel/internal/datapath"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
 )
@@ -23,8 +23,8 @@ func (l *link) Register(r *comm.Region) error {
 			return err
 		}
 	}
-	if r.Memory.GPU && l.Kind == gate.Receive && !l.Settings.IB.NoFlush {
-		r.NeedsFlush = 1
+	if r.Memory.GPU && l.Kind == datapath.Receive && !l.Settings.IB.NoFlush {
+		r.RequireFlush()
 	}
 	switch err := l.equip(l.path, r); {
 	case err == nil:
@@ -47,12 +47,15 @@ func (l *link) equip(ps path, r *comm.Region) error {
 		if _, err := r.Lease.On(p.nic.PD); err != nil {
 			return err
 		}
-		if r.NeedsFlush != 0 && !slices.ContainsFunc(ps, func(other *pair) bool { return other.nic == p.nic && other.flush != nil }) {
+		if r.NeedsFlush() && !slices.ContainsFunc(ps, func(other *pair) bool { return other.nic == p.nic && other.flush != nil }) {
 			qp, err := p.newFlushQP()
 			if err != nil {
 				return err
 			}
-			l.Locked(func() { p.flush = qp })
+			l.Locked(func() {
+				p.flush = qp
+				l.attachLoopbacks()
+			})
 		}
 	}
 	return nil
@@ -62,7 +65,7 @@ func (l *link) equip(ps path, r *comm.Region) error {
 func setKeys(ps path, r *comm.Region) {
 	for i, p := range ps {
 		mr, _ := r.Lease.On(p.nic.PD) // held since equip
-		r.LKeys[i], r.RKeys[i] = mr.LKey, mr.RKey
+		r.SetKeys(i, mr)
 	}
 }
 

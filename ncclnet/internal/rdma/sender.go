@@ -8,11 +8,9 @@ import (
 	"time"
 
 	"keel/internal/clock"
-	"keel/internal/cmem"
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/ncclnet/internal/comm"
 )
 
@@ -35,7 +33,9 @@ func NewRequest(in *core.Instance, d *core.Device, trafficClass int) *Request {
 
 // NewSender returns the transport of a connection that was opened with r.
 func NewSender(c *comm.Comm, r *Request) *Sender {
-	return &Sender{link: link{Comm: c}, class: r.Class}
+	s := &Sender{link: link{Comm: c}, class: r.Class}
+	c.Data.Anchor().OnFault = s.onFault
+	return s
 }
 
 // Run implements [comm.Transport].
@@ -43,7 +43,6 @@ func (s *Sender) Run(ctx context.Context) error {
 	if err := s.prepare(); err != nil {
 		return err
 	}
-	s.Gate.Credits = &s.block.credits
 	setup, cancel := s.SetupContext(ctx)
 	defer cancel()
 	for s.path == nil {
@@ -160,18 +159,10 @@ func (s *Sender) commit(m *message) error {
 		return comm.Garbled(comm.ErrUnexpected)
 	}
 	err := s.adopt(m.Keep, m.Epoch, func() error {
-		if len(s.lanes) > gate.MaxLanes {
-			return comm.Garbled(fmt.Errorf("it keeps %d queue pairs", len(s.lanes)))
+		if !s.Data.Settle(m.Delivered) {
+			return errs.Remote.Errorf("the peer has lost messages that its NIC acknowledged (it is at %d, this end at %d); see its dmesg", m.Delivered, s.Data.Done())
 		}
-		if !s.Gate.Settle(m.Delivered) {
-			return errs.Remote.Errorf("the peer has lost messages that its NIC acknowledged (it is at %d, this end at %d); see its dmesg", m.Delivered, s.Gate.Done.Load())
-		}
-		// The rest is sent again, whole, against the credits as they are now.
-		position := s.Gate.Rewind()
-		for b := m.Credits; len(b) > 0; b, position = b[creditSize:], position+1 {
-			copy(cmem.BytesOf(&s.block.credits[position%gate.Credits]), b)
-		}
-		s.Gate.Submit()
+		s.Data.Resend(m.Credits)
 		return nil
 	})
 	if err != nil {

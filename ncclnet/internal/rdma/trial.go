@@ -7,9 +7,9 @@ import (
 
 	"keel/internal/clock"
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/task"
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
@@ -172,8 +172,8 @@ func best(tried []couple, verdicts []verdict) (keep []byte, final bool) {
 func (r *Receiver) search(ctx context.Context, home, others []couple, wait patience, failed *failures) ([]byte, error) {
 	home, others = failed.usable(home), failed.usable(others)
 	all := slices.Concat(home, others)
-	for size := len(home) + firstSpares; len(all) > 0; size = gate.MaxNICs {
-		size = min(size, gate.MaxNICs, len(all))
+	for size := len(home) + firstSpares; len(all) > 0; size = datapath.MaxNICs {
+		size = min(size, datapath.MaxNICs, len(all))
 		if keep, err := r.try(ctx, all[:size], wait, failed); len(keep) > 0 || err != nil {
 			return keep, err
 		}

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"keel/internal/clock"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/verbs"
 )
@@ -22,27 +22,31 @@ const (
 	noticeGrace = 250 * time.Millisecond
 )
 
-// exception handles the gate's events that say something went wrong.
-func (l *link) exception(e gate.Event) {
-	switch e {
-	case gate.BadCompletion:
-		l.badCompletion(l.Gate.Completion)
-	case gate.BadPoll:
-		l.lost(fmt.Errorf("the CQ on %s cannot be polled; see dmesg", l.path[l.Gate.FailedCQ()].address))
-	case gate.BadPost:
-		_, raw, err := l.Gate.FailedPost()
+// onFault takes what the data path cannot deal with. It has the owner word.
+func (l *link) onFault(f datapath.Fault) {
+	switch f.Kind {
+	case datapath.BadCompletion:
+		l.badCompletion(f.Completion, f.CQ)
+	case datapath.BadPoll:
+		l.lost(fmt.Errorf("the CQ on %s cannot be polled; see dmesg", l.path[f.CQ].address))
+	case datapath.BadPost:
 		for _, p := range l.path {
 			for _, qp := range append([]*fabric.QP{p.flush}, p.qps...) {
-				if qp != nil && qp.Raw() == raw {
-					l.badPost("ibv_post_send", p, qp, err)
+				if qp != nil && qp.Raw() == f.QP {
+					l.badPost(p, f.Refusal(p.describe(qp.Number)))
 				}
 			}
+		}
+	case datapath.StalledFlush:
+		// Unless the connection has ended, the next path takes it.
+		if l.halted {
+			l.Halt(true)
 		}
 	}
 }
 
-func (l *link) badPost(call string, p *pair, qp *fabric.QP, err error) {
-	if err = fmt.Errorf("%s on %s: %w; see dmesg", call, p.describe(qp.Number), err); (path{p}).explains(err) {
+func (l *link) badPost(p *pair, err error) {
+	if (path{p}).explains(err) {
 		l.lost(err)
 		return
 	}
@@ -50,58 +54,55 @@ func (l *link) badPost(call string, p *pair, qp *fabric.QP, err error) {
 	l.Halt(true)
 }
 
-func (l *link) badCompletion(wc verbs.Completion) {
-	if wc.ID == gate.CounterID(&l.counters.markers) {
-		l.counters.markers.Store(l.counters.markers.Load() - 1)
+func (l *link) badCompletion(wc verbs.Completion, position int) {
+	if markers := l.Data.Markers(); wc.ID == markers.ID() {
+		markers.Add(-1)
 		return
 	}
-	p := l.path[l.Gate.FailedCQ()]
+	p := l.path[position]
 	flush := p.flush != nil && wc.QP == p.flush.Number
 	switch {
-	case l.Gate.Failed() || l.halted:
+	case l.Data.Failed() || l.halted:
 		if flush {
 			l.Halt(true)
 		}
 	case wc.Status == verbs.Success:
 		l.Fail(errs.Remote.Errorf("the peer completed a receive that was never posted, on %s", p.describe(wc.QP)))
-	case wc.Status.BlamesPath() && (l.fenced || l.trouble != nil):
-		l.flushless = l.flushless || flush
-	default:
-		what, gpu := l.recall(wc.ID, flush)
-		err := l.Fabric.Failure(wc, what, p.describe(wc.QP), gpu)
-		if wc.Status.BlamesPath() {
-			l.flushless = l.flushless || flush
-			l.blamed |= 1 << l.Gate.FailedCQ()
-			l.troubled(err)
-			return
+	case wc.Status.BlamesPath():
+		if flush {
+			l.Data.PauseFlushes()
 		}
-		l.Fail(err)
+		if !l.fenced && l.trouble == nil {
+			l.blamed |= 1 << position
+			l.troubled(l.failure(wc, p, flush))
+		}
+	default:
+		l.Fail(l.failure(wc, p, flush))
 		l.Halt(true)
 	}
 }
 
-// recall describes a work request from this end's records.
-func (l *link) recall(id uint64, flush bool) (what string, gpu bool) {
-	g := l.Gate.GroupOf(id)
-	switch {
+// failure describes a failed work request from this end's records.
+func (l *link) failure(wc verbs.Completion, p *pair, flush bool) error {
+	what, gpu := "a receive", false
+	switch send := l.Data.SendOf(wc.ID); {
 	case flush:
-		return "a flush of GPU memory", true
-	case id == gate.CounterID(&l.counters.probes):
-		return "a probe", false
-	case id == gate.CounterID(&l.counters.credits):
-		return "a write of credits", false
-	case g == nil:
-		return "a receive", false
+		what, gpu = "a flush of GPU memory", true
+	case wc.ID == l.Data.Probes().ID():
+		what = "a probe"
+	case wc.ID == l.Data.CreditWrites().ID():
+		what = "a write of credits"
+	case send != nil:
+		what, gpu = "a send of "+send.Memory().String(), send.Memory().GPU
 	}
-	m := g.First
-	memory := verbs.Memory{Addr: m.Addr, Size: uint64(m.Size), GPU: m.Region != nil && m.Region.GPU != 0}
-	return "a send of " + memory.String(), memory.GPU
+	return l.Fabric.Failure(wc, what, p.describe(wc.QP), gpu)
 }
 
-// troubled pauses the connection for its goroutine to repair. It needs the gate's lock.
+// troubled pauses the connection for its goroutine to repair. It needs the owner word.
 func (l *link) troubled(err error) {
 	if l.trouble == nil && !l.fenced {
-		l.trouble, l.Gate.Paused = err, 1
+		l.trouble = err
+		l.Data.Pause()
 		l.Channel.Wake.Raise()
 	}
 }
@@ -112,7 +113,7 @@ func (l *link) lost(err error) {
 		l.Halt(true)
 		return
 	}
-	l.flushless = true
+	l.Data.PauseFlushes()
 	l.troubled(err)
 }
 
@@ -132,7 +133,7 @@ func (l *link) heed() {
 			case p.nic != e.NIC:
 			case e.Kind == verbs.CQFailed && e.CQ == p.cq.Raw(), flushFailed:
 				l.Locked(func() {
-					l.Gate.Poll()
+					l.Data.Poll()
 					l.lost(fmt.Errorf("%s reports: %s; see dmesg", p.describe(e.QP), e.Text))
 				})
 			case e.Kind == verbs.PortDown, e.Kind == verbs.AddressChanged:
@@ -140,8 +141,10 @@ func (l *link) heed() {
 			case e.Kind == verbs.DeviceFailed, e.Kind == verbs.QPFailed && ours:
 				l.Locked(func() {
 					// A completion may know better what went wrong.
-					l.Gate.Poll()
-					l.flushless = l.flushless || e.Kind == verbs.DeviceFailed && !l.halted
+					l.Data.Poll()
+					if e.Kind == verbs.DeviceFailed && !l.halted {
+						l.Data.PauseFlushes()
+					}
 					l.troubled(fmt.Errorf("%s reports: %s; see dmesg", p.describe(e.QP), e.Text))
 				})
 			}
@@ -176,8 +179,8 @@ func (l *link) peek() (*message, error) {
 func (l *link) conclude(e *peer.Ending) error {
 	l.Locked(func() {
 		// The receiver's last acknowledgement may have gone down with its queue pairs.
-		if l.Gate.Poll(); e.Notice != nil && l.Kind == gate.Send {
-			l.Gate.Settle(e.Notice.Done)
+		if l.Data.Poll(); e.Notice != nil && l.Kind == datapath.Send {
+			l.Data.Settle(e.Notice.Done)
 		}
 		l.Fail(e.Err)
 	})

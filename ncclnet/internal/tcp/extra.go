@@ -21,7 +21,7 @@ import (
 	"time"
 
 	"keel/internal/cmem"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/sock"
 	"keel/internal/task"
 	"keel/internal/wire"
@@ -122,13 +122,13 @@ func (s *Sender) feed(ctx context.Context, c *sock.Conn, m *member) error {
 		if err := send(w.spans[:]); err != nil {
 			return err
 		}
-		s.Gate.Lock()
-		left := &s.left[w.seq%gate.MaxGroups]
+		s.Data.Lock()
+		left := &s.left[w.seq%datapath.MaxGroups]
 		*left -= w.size
 		if *left == 0 {
-			s.Gate.Group(w.seq).Lanes = 0
+			s.Data.Group(w.seq).Finish()
 		}
-		s.Gate.Unlock()
+		s.Data.Unlock()
 	}
 	c.StopWriting()
 	select {
@@ -174,9 +174,9 @@ func (r *Receiver) drain(ctx context.Context, c *sock.Conn, id streamID) error {
 		} else if err != nil {
 			return err
 		}
-		r.Gate.Lock()
+		r.Data.Lock()
 		r.landed(w.header)
-		r.Gate.Unlock()
+		r.Data.Unlock()
 	}
 	if ctx.Err() == nil {
 		r.Channel.Send(&delivered)
@@ -187,13 +187,13 @@ func (r *Receiver) drain(ctx context.Context, c *sock.Conn, id streamID) error {
 // await returns where a chunk goes, once its receive has been posted.
 func (r *Receiver) await(ctx context.Context, h header, wake task.Signal) (sock.Span, error) {
 	for {
-		r.Gate.Lock()
+		r.Data.Lock()
 		r.admit()
 		to, ok, err := r.claim(h)
 		if !ok && err == nil {
 			r.parked = append(r.parked, wake)
 		}
-		r.Gate.Unlock()
+		r.Data.Unlock()
 		if ok || err != nil {
 			return to, err
 		}

@@ -5,7 +5,7 @@ import (
 	"io"
 
 	"keel/internal/cmem"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/sock"
 )
 
@@ -29,9 +29,9 @@ type reader struct {
 	bulk           bool // a large message has come
 }
 
-// Handle implements [gate.Handler].
-func (r *Receiver) Handle(e gate.Event) {
-	if r.admit(); e != gate.Poll || r.main == nil || r.Gate.Failed() {
+// Handle implements [datapath.Handler].
+func (r *Receiver) Handle(e datapath.Event) {
+	if r.admit(); e != datapath.Poll || r.main == nil || r.Data.Failed() {
 		return
 	}
 	err := r.read()
@@ -45,8 +45,8 @@ func (r *Receiver) starved() bool { return r.waiting() && len(r.parked) == len(r
 
 // waiting reports whether a receive is waiting for data.
 func (r *Receiver) waiting() bool {
-	for seq := r.Gate.Done.Load(); seq != r.Gate.Submitted; seq++ {
-		if r.Gate.Group(seq).Lanes != 0 {
+	for seq := r.Data.Done(); seq != r.Data.Submitted(); seq++ {
+		if !r.Data.Group(seq).Finished() {
 			return true
 		}
 	}
@@ -74,7 +74,7 @@ func (r *Receiver) read() (err error) {
 				r.landed(rd.header)
 				rd.begun, rd.claimed = false, false
 				// With the newest receive filled, a further read would only delay it.
-				more = more && rd.seq+1 != r.Gate.Submitted
+				more = more && rd.seq+1 != r.Data.Submitted()
 				continue
 			}
 		}

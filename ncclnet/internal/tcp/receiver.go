@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
-	"keel/internal/gate"
 	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
@@ -24,8 +24,8 @@ type Receiver struct {
 	arrivals []peer.Stream
 	closed   bool
 
-	// The gate's lock guards these.
-	slots  [gate.MaxGroups]slot
+	// The owner word guards these.
+	slots  [datapath.MaxGroups]slot
 	parked []task.Signal // extra streams whose chunk has no receive yet
 	reader reader
 }
@@ -37,7 +37,11 @@ type slot struct {
 }
 
 // NewReceiver returns the transport of a connection that a sender opened.
-func NewReceiver(c *comm.Comm) *Receiver { return &Receiver{end: newEnd(c)} }
+func NewReceiver(c *comm.Comm) *Receiver {
+	r := &Receiver{end: newEnd(c)}
+	c.Data.Anchor().Handler = r
+	return r
+}
 
 // Run implements [comm.Transport].
 func (r *Receiver) Run(life context.Context) error {
@@ -74,8 +78,8 @@ func (r *Receiver) Run(life context.Context) error {
 // Witness implements [comm.Transport].
 func (r *Receiver) Witness() peer.Witness {
 	return peer.Witness{Streams: func(streams []sock.Status) ([]sock.Status, bool) {
-		r.Gate.Lock()
-		defer r.Gate.Unlock()
+		r.Data.Lock()
+		defer r.Data.Unlock()
 		return r.appendMain(streams), false
 	}}
 }
@@ -95,7 +99,7 @@ func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
 			return err
 		}
 		r.Locked(func() {
-			r.Handle(gate.Poll)
+			r.Handle(datapath.Poll)
 			idle++
 			if r.main == nil || !r.waiting() || !r.quiet(limit/looks) {
 				idle = 0
@@ -105,7 +109,7 @@ func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
 	return ending.Err
 }
 
-// quiet reports whether no stream has brought anything for d. It needs the gate's lock.
+// quiet reports whether no stream has brought anything for d. It needs the owner word.
 func (r *Receiver) quiet(d time.Duration) bool {
 	for c := range r.extras {
 		if status, _ := c.Status(); status.Quiet < d {
@@ -170,15 +174,13 @@ func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error
 	return started, err
 }
 
-// admit readies the receives that were posted since the last call. It needs the gate's lock.
+// admit readies the receives that were posted since the last call. It needs the owner word.
 func (r *Receiver) admit() {
-	g := r.Gate
-	posted := g.Posted.Load()
-	if g.Submitted == posted {
+	if r.Data.Submitted() == r.Data.Posted() {
 		return
 	}
-	for ; g.Submitted != posted; g.Submitted++ {
-		g.Group(g.Submitted).Lanes, r.slots[g.Submitted%gate.MaxGroups] = 1, slot{}
+	for seq := range r.Data.Waiting {
+		r.slots[seq%datapath.MaxGroups] = slot{}
 	}
 	for _, wake := range r.parked {
 		wake.Raise()
@@ -187,33 +189,35 @@ func (r *Receiver) admit() {
 }
 
 // claim returns where a chunk goes, or false if its receive is yet to be posted.
-// It needs the gate's lock.
+// It needs the owner word.
 func (r *Receiver) claim(h header) (to sock.Span, ok bool, err error) {
-	g := r.Gate
-	if int32(h.seq-g.Submitted) >= 0 {
+	g := r.Data
+	if int32(h.seq-g.Submitted()) >= 0 {
 		return to, false, nil
 	}
-	group, s, done := g.Group(h.seq), &r.slots[h.seq%gate.MaxGroups], g.Done.Load()
-	if h.seq-done >= g.Submitted-done || group.Lanes == 0 {
+	group, s, done := g.Group(h.seq), &r.slots[h.seq%datapath.MaxGroups], g.Done()
+	if h.seq-done >= g.Submitted()-done || group.Finished() {
 		return to, false, errs.Remote.Errorf("the peer sent data for receive %d, which has finished", h.seq)
 	}
-	m := group.First
+	m := group.First()
 	switch {
-	case !s.begun && h.total > m.Size:
-		return to, false, gate.Oversize(uint64(h.total), uint64(m.Size))
-	case s.begun && h.total != m.Size, h.offset > h.total, h.size > h.total-h.offset, h.size > h.total-s.claimed:
+	case !s.begun && h.total > m.Size():
+		return to, false, datapath.Oversize(uint64(h.total), uint64(m.Size()))
+	case s.begun && h.total != m.Size(), h.offset > h.total, h.size > h.total-h.offset, h.size > h.total-s.claimed:
 		return to, false, errs.Remote.Errorf("the peer sent %d bytes at offset %d of a message of %d, which does not fit what it sent before", h.size, h.offset, h.total)
-	case m.Addr == 0 && h.total > 0:
-		return to, false, errs.Argument.Errorf("a receive of %d bytes has a NULL buffer", m.Size)
+	case m.Addr() == 0 && h.total > 0:
+		return to, false, errs.Argument.Errorf("a receive of %d bytes has a NULL buffer", m.Size())
 	}
-	s.begun, s.claimed, m.Size = true, s.claimed+h.size, h.total
-	return sock.Span{Addr: m.Addr + cmem.Addr(h.offset), Size: uint64(h.size)}, true, nil
+	s.begun = true
+	s.claimed += h.size
+	m.SetSize(h.total)
+	return sock.Span{Addr: m.Addr() + cmem.Addr(h.offset), Size: uint64(h.size)}, true, nil
 }
 
-// landed records a chunk that is in place. It needs the gate's lock.
+// landed records a chunk that is in place. It needs the owner word.
 func (r *Receiver) landed(h header) {
-	s := &r.slots[h.seq%gate.MaxGroups]
+	s := &r.slots[h.seq%datapath.MaxGroups]
 	if s.arrived += h.size; s.arrived == h.total {
-		r.Gate.Group(h.seq).Lanes = 0
+		r.Data.Group(h.seq).Finish()
 	}
 }

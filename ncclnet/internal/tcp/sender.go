@@ -7,7 +7,7 @@ import (
 	"go.uber.org/atomic"
 
 	"keel/internal/cmem"
-	"keel/internal/gate"
+	"keel/internal/datapath"
 	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
@@ -26,19 +26,20 @@ type Sender struct {
 	sent    atomic.Uint64
 	blocked task.Signal
 
-	// The gate's lock guards these.
-	headers [gate.MaxGroups]header
-	spans   [2 * gate.MaxGroups]sock.Span
+	// The owner word guards these.
+	headers [datapath.MaxGroups]header
+	spans   [2 * datapath.MaxGroups]sock.Span
 	batch   []header    // the messages that the main stream has not wholly taken
 	out     []sock.Span // what is left of them, two spans each
-	left    [gate.MaxGroups]uint32
+	left    [datapath.MaxGroups]uint32
 }
 
 // NewSender returns the transport of a connection that was just opened.
 func NewSender(c *comm.Comm) *Sender {
 	s := &Sender{end: newEnd(c), blocked: task.NewSignal()}
+	c.Data.Anchor().Handler = s
 	s.pool.init(c.Settings.Socket.MinStripe)
-	s.large = max(2*s.pool.least, gate.EagerBytes+1)
+	s.large = max(2*s.pool.least, datapath.EagerBytes+1)
 	return s
 }
 
@@ -66,8 +67,8 @@ func (s *Sender) Run(ctx context.Context) error {
 func (s *Sender) Witness() peer.Witness { return peer.Witness{Streams: s.statuses, Stranded: s.Fail} }
 
 func (s *Sender) statuses(streams []sock.Status) ([]sock.Status, bool) {
-	s.Gate.Lock()
-	defer s.Gate.Unlock()
+	s.Data.Lock()
+	defer s.Data.Unlock()
 	streams = s.appendMain(streams)
 	for c := range s.extras {
 		// An idle one is not needed.
@@ -79,10 +80,10 @@ func (s *Sender) statuses(streams []sock.Status) ([]sock.Status, bool) {
 }
 
 // settle ends the connection. It first finishes what the receiver has got, which the
-// goroutine of an extra stream may be yet to record. It needs the gate's lock.
+// goroutine of an extra stream may be yet to record. It needs the owner word.
 func (s *Sender) settle(e *peer.Ending) {
 	if e.Notice != nil {
-		s.Gate.Settle(e.Notice.Done)
+		s.Data.Settle(e.Notice.Done)
 	}
 	s.Fail(e.Err)
 }
@@ -125,9 +126,9 @@ func (s *Sender) Halt(bool) {
 	s.pool.stop()
 }
 
-// Handle implements [gate.Handler]. Submitting and polling are the same here.
-func (s *Sender) Handle(gate.Event) {
-	for s.main != nil && !s.Gate.Failed() && (len(s.out) > 0 || s.gather()) {
+// Handle implements [datapath.Handler]. Submitting and polling are the same here.
+func (s *Sender) Handle(datapath.Event) {
+	for s.main != nil && !s.Data.Failed() && (len(s.out) > 0 || s.gather()) {
 		n, err := s.main.Send(s.out)
 		if err != nil {
 			s.broke(err)
@@ -136,7 +137,7 @@ func (s *Sender) Handle(gate.Event) {
 		s.sent.Add(uint64(n))
 		s.out = sock.Advance(s.out, n)
 		for len(s.batch) > (len(s.out)+1)/2 {
-			s.Gate.Group(s.batch[0].seq).Lanes = 0
+			s.Data.Group(s.batch[0].seq).Finish()
 			s.batch = s.batch[1:]
 		}
 		if len(s.out) > 0 {
@@ -151,20 +152,17 @@ func (s *Sender) Handle(gate.Event) {
 // gather makes a batch of the waiting messages, and reports whether there is one.
 // A large message ends it, so that the next can still go to streams yet to be opened.
 func (s *Sender) gather() bool {
-	g := s.Gate
 	s.batch, s.out = s.headers[:0], s.spans[:0]
-	for posted := g.Posted.Load(); g.Submitted != posted; {
-		seq, group := g.Submitted, g.Group(g.Submitted)
-		m := group.First
-		g.Submitted++
-		if group.Lanes = 1; m.Size >= s.large && s.pool.offer(job{header{seq: seq, total: m.Size}, m.Addr}) {
-			s.left[seq%gate.MaxGroups] = m.Size
+	for seq, group := range s.Data.Waiting {
+		addr, size := group.First().Addr(), group.First().Size()
+		if size >= s.large && s.pool.offer(job{header{seq: seq, total: size}, addr}) {
+			s.left[seq%datapath.MaxGroups] = size
 			s.blocked.Raise()
 			continue
 		}
-		s.batch = append(s.batch, header{seq, m.Size, 0, m.Size})
-		s.out = append(s.out, sock.SpanOf(cmem.BytesOf(&s.batch[len(s.batch)-1])), sock.Span{Addr: m.Addr, Size: uint64(m.Size)})
-		if m.Size >= s.large {
+		s.batch = append(s.batch, header{seq, size, 0, size})
+		s.out = append(s.out, sock.SpanOf(cmem.BytesOf(&s.batch[len(s.batch)-1])), sock.Span{Addr: addr, Size: uint64(size)})
+		if size >= s.large {
 			break
 		}
 	}

@@ -37,7 +37,7 @@ const headerSize = int(unsafe.Sizeof(header{}))
 type end struct {
 	*comm.Comm
 
-	// The gate's lock guards these.
+	// The owner word guards these.
 	main   *sock.FD
 	remote netip.AddrPort
 	extras map[*sock.Conn]struct{}
@@ -105,7 +105,7 @@ func (e *end) dismiss(c *sock.Conn, err error) {
 	})
 }
 
-// broke fails the connection for an error of one of its streams. It needs the gate's lock.
+// broke fails the connection for an error of one of its streams. It needs the owner word.
 func (e *end) broke(err error) {
 	switch ending := e.Channel.Ended(); {
 	case errors.As(err, new(errs.Class)):
@@ -161,7 +161,7 @@ func (e *end) next(ctx context.Context) ([]byte, *peer.Ending, error) {
 	return nil, nil, e.Wait(ctx, 0)
 }
 
-// appendMain appends the status of the main stream, if there is one. It needs the gate's lock.
+// appendMain appends the status of the main stream, if there is one. It needs the owner word.
 func (e *end) appendMain(streams []sock.Status) []sock.Status {
 	if e.main == nil {
 		return streams

@@ -75,7 +75,7 @@ func (s *Sender) observe(ctx context.Context, span time.Duration) (float64, erro
 		}
 		// A tick without progress says that the receiver is late, not that the path is slow.
 		moved := s.sent.Load() - before
-		if idle++; moved > 0 && s.Gate.Posted.Load() != s.Gate.Done.Load() {
+		if idle++; moved > 0 && s.Data.Posted() != s.Data.Done() {
 			busy, bytes, idle = busy+time.Since(start), bytes+moved, 0
 		}
 	}

@@ -1,6 +1,6 @@
-package gate
+package datapath
 
-// #include "post.h"
+// #include "rma.h"
 import "C"
 
 import (
@@ -16,10 +16,10 @@ func Oversize(size, room uint64) error {
 var sides = map[uint64]string{C.KEEL_OUTSIDE_LOCAL: "local", C.KEEL_OUTSIDE_REMOTE: "remote", C.KEEL_OUTSIDE_SIGNAL: "signal"}
 
 // rejection puts the numbers of a refused call into words.
-func (h *Head) rejection() error {
-	a, b, c := h.detail[1], h.detail[2], h.detail[3]
+func rejection(d *C.struct_keel_detail) error {
+	a, b, c := uint64(d.numbers[0]), uint64(d.numbers[1]), uint64(d.numbers[2])
 	invalid := errs.Argument.Errorf
-	switch reason := h.detail[0]; reason {
+	switch d.reason {
 	case C.KEEL_WRONG_END:
 		return invalid("this end of the connection does not take that call")
 	case C.KEEL_BAD_COUNT:
@@ -28,7 +28,7 @@ func (h *Head) rejection() error {
 		return invalid("the buffer at %#x comes without a registration of this connection", a)
 	case C.KEEL_OUTSIDE_REGION:
 		r := cmem.At[Region](cmem.Addr(c))
-		return invalid("%d bytes at %#x lie outside their registration of %d bytes at %s", b, a, r.Size, r.Addr)
+		return invalid("%d bytes at %#x lie outside their registration of %d bytes at %s", b, a, r.size, cmem.Addr(r.addr))
 	case C.KEEL_TOO_LARGE:
 		return invalid("a send of %d bytes; the device takes at most %d", a, b)
 	case C.KEEL_TOO_MANY_FLUSHES:
@@ -43,13 +43,15 @@ func (h *Head) rejection() error {
 	case C.KEEL_FOREIGN_WINDOW:
 		return invalid("the %s window is missing, or belongs to another group", sides[a])
 	case C.KEEL_OUTSIDE_LOCAL, C.KEEL_OUTSIDE_REMOTE, C.KEEL_OUTSIDE_SIGNAL:
-		return invalid("%d bytes at offset %d lie outside the %s window of %d bytes", b, a, sides[reason], c)
+		return invalid("%d bytes at offset %d lie outside the %s window of %d bytes", b, a, sides[uint64(d.reason)], c)
 	case C.KEEL_MISALIGNED:
 		return invalid("a signal at offset %d of the window at %#x on rank %d is not aligned to 8 bytes", a, b, c)
 	case C.KEEL_BAD_SIGNAL_OP:
 		return invalid("signal operation %d; 1 increments and 2 adds", int32(a&^C.KEEL_SIGNAL_ZERO))
 	case C.KEEL_OVERSIZE:
 		return Oversize(a, b)
+	case C.KEEL_BAD_STRIPES:
+		return errs.Remote.Errorf("the peer's credit names %d queue pairs from %d on, of %d", a, b, c)
 	default:
 		return errs.Remote.Errorf("the peer claims to have sent %d bytes into a receive of %d", a, b)
 	}

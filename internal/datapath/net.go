@@ -1,0 +1,178 @@
+package datapath
+
+// #include "net.h"
+import "C"
+
+import (
+	"math"
+	"math/bits"
+	"sync/atomic"
+	"unsafe"
+
+	"keel/internal/cmem"
+	"keel/internal/errs"
+	"keel/internal/ledger"
+	"keel/internal/logging"
+)
+
+const (
+	// MaxGroup is how many buffers one receive may have.
+	MaxGroup = C.KEEL_GROUP
+	// MaxGroups is how many groups may be unfinished.
+	MaxGroups = C.KEEL_GROUPS
+)
+
+// Origin is where a connection's counters start: just short of wrapping, so that
+// every run crosses the wrap and not only a run of days. Tests set it to other
+// values before any connection exists; it is part of the wire version.
+var Origin uint32 = math.MaxUint32 - 40
+
+// Net is one end of a connection.
+type Net struct {
+	*Head
+	c *C.struct_keel_net
+}
+
+// NetConfig describes one end of a connection.
+type NetConfig struct {
+	// Kind is Send or Receive.
+	Kind Kind
+	// Software is for TCP, which takes one buffer a receive, and whose sends need no credit.
+	Software bool
+	// Truncates cuts a send on verbs down to its receive.
+	Truncates bool
+	MaxSize   int
+}
+
+// NewNet returns an end that has no path yet.
+func NewNet(l *ledger.Ledger, log logging.Func, config NetConfig) (*Net, error) {
+	c, err := cmem.New[C.struct_keel_net](l)
+	if err != nil {
+		return nil, err
+	}
+	n := &Net{(*Head)(&c.head), c}
+	n.init(log, config.Software)
+	c.kind = C.uint8_t(config.Kind)
+	c.truncates = C.bool(config.Truncates)
+	c.max_size = C.uint32_t(config.MaxSize)
+	c.max_width = MaxGroup
+	if config.Software {
+		c.max_width = 1
+	}
+	for _, counter := range []*C.uint32_t{&c.posted, &c.submitted, &c.done, &c.tested, &c.position, &c.done_position} {
+		*counter = C.uint32_t(Origin)
+	}
+	for i := len(c.messages) - 1; i >= 0; i-- {
+		n.addFree(&c.messages[i].r)
+	}
+	return n, nil
+}
+
+// Free releases the end and its requests.
+func (n *Net) Free(l *ledger.Ledger) {
+	n.release()
+	cmem.Free(l, n.c)
+}
+
+// Posted is the number of the next group that the caller will post. The numbers wrap.
+func (n *Net) Posted() uint32 { return load32(&n.c.posted) }
+
+// Submitted is that of the first group that the transport has not been given.
+func (n *Net) Submitted() uint32 { return load32(&n.c.submitted) }
+
+// Done is that of the first group that has not finished.
+func (n *Net) Done() uint32 { return load32(&n.c.done) }
+
+// Bytes counts what the finished groups have moved.
+func (n *Net) Bytes() uint64 { return load64(&n.bytes) }
+
+// Everything below needs the owner word.
+
+// Group is one receive, or the sends that fill it.
+type Group C.struct_keel_group
+
+// Group returns the group with a number from Done up to Posted.
+func (n *Net) Group(seq uint32) *Group { return (*Group)(&n.c.groups[seq%MaxGroups]) }
+
+// First returns the group's first buffer.
+func (g *Group) First() *Message { return (*Message)(g.first) }
+
+// Finish says that a submitted group has been moved. Its requests finish in their turn.
+func (g *Group) Finish() { g.lanes = 0 }
+
+// Finished reports whether a submitted group has been moved.
+func (g *Group) Finished() bool { return g.lanes == 0 }
+
+// Waiting yields the posted groups that TCP has not been given, and counts each as submitted.
+func (n *Net) Waiting(yield func(seq uint32, g *Group) bool) {
+	for posted := n.Posted(); uint32(n.c.submitted) != posted; {
+		seq := uint32(n.c.submitted)
+		g := n.Group(seq)
+		g.lanes = 1
+		// The caller reads this word only as a hint, so it can do without STORE, which is slow in Go.
+		n.c.submitted++
+		if !yield(seq, g) {
+			return
+		}
+	}
+}
+
+// Poll retires what has completed and submits nothing.
+func (n *Net) Poll() { C.keel_net_poll(n.c) }
+
+// Submit submits what is waiting.
+func (n *Net) Submit() { C.keel_net_submit(n.c) }
+
+// Settle finishes the sends before the group delivered, and reports whether that is
+// one that the receiver can have reached.
+func (n *Net) Settle(delivered uint32) bool {
+	done := n.Done()
+	if delivered-done > n.Submitted()-done {
+		return false
+	}
+	for seq := done; seq != delivered; seq++ {
+		n.Group(seq).Finish()
+	}
+	C.keel_net_advance(n.c)
+	return true
+}
+
+// Unfinished yields every buffer that the transport may still touch.
+func (n *Net) Unfinished(yield func(*Message) bool) {
+	// Posting goes on meanwhile. A send leaves filled only after its group is counted.
+	for filled := load32(&n.c.filled); filled != 0; filled &= filled - 1 {
+		place := &n.c.filling[bits.TrailingZeros32(filled)]
+		if !yield((*Message)(atomic.LoadPointer((*unsafe.Pointer)(unsafe.Pointer(place))))) {
+			return
+		}
+	}
+	for seq := n.Done(); seq != n.Posted(); seq++ {
+		for m := n.Group(seq).First(); m != nil; m = m.next() {
+			if !yield(m) {
+				return
+			}
+		}
+	}
+	n.flushes(yield)
+}
+
+// flushes yields the flushes that have not finished.
+func (n *Net) flushes(yield func(*Message) bool) {
+	if load32(&n.c.flushes) == 0 {
+		return
+	}
+	for i := range n.c.messages {
+		m := &n.c.messages[i]
+		if m.r.kind == C.KEEL_READBACK && load32(&m.r.pending) != 0 && !yield((*Message)(m)) {
+			return
+		}
+	}
+}
+
+// FailFlushes ends the unfinished flushes of a connection that has ended, and with them all polling.
+func (n *Net) FailFlushes(class errs.Class) {
+	n.SetCQs(nil)
+	for m := range n.flushes {
+		fail(&m.r, class)
+	}
+}

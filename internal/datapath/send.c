@@ -1,0 +1,195 @@
+// A send, from NCCL's call to the NIC:
+//
+//  1. keel_isend checks the arguments.
+//  2. It looks for the credits of the oldest unfilled receive. Until they have all arrived, NCCL is told to retry.
+//  3. The send takes the first unfilled buffer with its tag. The last one to do so posts the group.
+//  4. The group is submitted at once, or with others at the next test: see post_group.
+//  5. keel_post_sends builds one chain of writes for each lane that the waiting groups use, and posts it.
+//     A group's last write on a lane has an immediate, which completes the receive. Only a chain's last write is signalled.
+//
+// complete.c goes on from there. On TCP there are no credits, and Go does step 5.
+#include <stddef.h>
+
+#include "net.h"
+
+// Step 2.
+
+static inline bool arrived(const struct keel_net *c, uint32_t position) {
+  const struct keel_credit *credit = credit_at(c, position);
+  return LOAD(credit->position) == position && keel_stamp((const keel_word *)credit) == LOAD(credit->stamp);
+}
+
+// Returns the width of the oldest unfilled receive once all its credits are there, or else 0.
+// If recovery reissues a credit meanwhile, all that is read of it before step 5 stays the same.
+INLINE uint32_t offered(const struct keel_net *c) {
+  if (!c->filled && !arrived(c, c->position)) return 0;
+  uint32_t width = credit_at(c, c->position)->width;
+  if (RARELY(width > KEEL_GROUP)) return 0;
+  for (uint32_t i = 1; i < width && !c->filled; i++)
+    if (!arrived(c, c->position + i)) return 0;
+  return width;
+}
+
+// Step 3.
+
+INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data, size_t size, int tag, struct keel_region *region,
+                bool truncate, struct keel_message **request) {
+  uint32_t i = 0;
+  while (i < width && (filled >> i & 1 || credit_at(c, c->position + i)->tag != tag)) i++;
+  if (i == width) return KEEL_OK;
+  uint32_t room = credit_at(c, c->position + i)->size;
+  if (RARELY(size > room) && (truncate || c->truncates)) size = room;
+  if (RARELY(size > room)) return keel_report(&c->head, keel_reject(&c->head, KEEL_OVERSIZE, size, room, 0));
+  *request = new_message(c, KEEL_SEND, data, size, tag, region);
+  if (width == 1) return post_group(c, request, 1, size);
+
+  // Deregistration may be looking through filling at this moment.
+  STORE(c->filling[i], *request);
+  filled |= 1u << i;
+  if (filled + 1 != 1u << width) {
+    STORE(c->filled, filled);
+    return KEEL_OK;
+  }
+  for (uint32_t other = 0; other < width; other++)
+    if (c->filling[other]->size > size) size = c->filling[other]->size;
+  int result = post_group(c, c->filling, width, size);
+  STORE(c->filled, 0);
+  return result;
+}
+
+// Step 1.
+
+INLINE int isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, bool truncate,
+                 struct keel_message **request) {
+  *request = NULL;
+  int result;
+  if (!admit(c, KEEL_SEND, &result)) return result;
+  if (RARELY(size > c->max_size)) return keel_reject(&c->head, KEEL_TOO_LARGE, size, c->max_size, 0);
+  result = check_region(c, region, (uintptr_t)data, size);
+  if (RARELY(result)) return result;
+  // A caller that is told to retry need not test meanwhile.
+  if (RARELY(!has_room(c, 1))) return keel_net_try_progress(c);
+  if (c->head.software) {
+    *request = new_message(c, KEEL_SEND, data, size, tag, region);
+    return post_group(c, request, 1, size);
+  }
+  uint32_t width = offered(c);
+  // This compiles fill twice, since a group of one needs none of its loops.
+  return width == 1 ? fill(c, 1, 0, data, size, tag, region, truncate, request)
+                    : fill(c, width, c->filled, data, size, tag, region, truncate, request);
+}
+
+int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, struct keel_message **request) {
+  return isend(c, data, size, tag, region, false, request);
+}
+
+int keel_isend_truncating(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
+                          struct keel_message **request) {
+  return isend(c, data, size, tag, region, true, request);
+}
+
+// Step 5.
+
+// A stripe is a multiple of this, which keeps each line of LL128, whose flag vouches for it, in one write.
+enum { STRIPE_UNIT = 128 };
+
+INLINE void write_piece(const struct keel_net_lane *lane, struct keel_wr *w, enum ibv_wr_opcode opcode, uint64_t id,
+                        const struct keel_message *m, const struct keel_credit *to, uint32_t offset, uint32_t size) {
+  set_wr(w, opcode, id, m->addr + offset, m->region->lkeys[lane->pair], size);
+  set_remote(w, to->addr + offset, to->rkeys[lane->pair]);
+  w->wr.imm_data = m->size;
+  if (size <= lane->max_inline && !m->region->opaque) w->wr.send_flags = IBV_SEND_INLINE;
+}
+
+// Whether the write of a group's data may also complete it. A plain write may be routed packet by
+// packet, and one with an immediate may not.
+static inline bool ends_with_data(const struct keel_net_lane *lane, const struct keel_group *g) {
+  return g->width == 1 && g->first->size <= lane->adaptive_above;
+}
+
+// Ends a lane's share with a write of its own. An immediate holds one size, so for a group of several
+// buffers the first stripe's write carries them all.
+static void write_completion(struct keel_net *c, const struct keel_net_lane *lane, struct keel_wr *w, uint64_t id,
+                             const struct keel_group *g, uint32_t stripe) {
+  uint32_t at = g->position % KEEL_CREDITS;
+  uint32_t count = 0;
+  if (stripe == 0 && g->width > 1)
+    for (const struct keel_message *m = g->first; m; m = next_of(m)) c->rings->sizes[at + count++] = m->size;
+  uint32_t size = count * sizeof *c->rings->sizes;
+  set_wr(w, IBV_WR_RDMA_WRITE_WITH_IMM, id, (uintptr_t)&c->rings->sizes[at], lane->lkey, size);
+  set_remote(w, lane->peer_rings + offsetof(struct keel_rings, sizes) + at * sizeof *c->rings->sizes, lane->rkey);
+  w->wr.imm_data = g->first->size;
+  if (size > 0 && size <= lane->max_inline) w->wr.send_flags = IBV_SEND_INLINE;
+}
+
+// Builds a lane's share of any group from w on, and returns the request behind the last.
+APART struct keel_wr *write_share(struct keel_net *c, uint32_t index, struct keel_wr *w, uint64_t id, const struct keel_group *g) {
+  const struct keel_net_lane *lane = &c->lanes[index];
+  uint32_t stripe = index >= g->first_lane ? index - g->first_lane : index + c->nlanes - g->first_lane;
+  enum ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;
+  uint32_t position = g->position;
+  for (const struct keel_message *m = g->first; m; m = next_of(m), position++) {
+    uint32_t share = g->stripes == 1 ? m->size : ((m->size + g->stripes - 1) / g->stripes + STRIPE_UNIT - 1) & -STRIPE_UNIT;
+    uint32_t offset = stripe * share;
+    if (offset >= m->size) continue;
+    if (ends_with_data(lane, g)) opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
+    write_piece(lane, w++, opcode, id, m, credit_at(c, position), offset, share < m->size - offset ? share : m->size - offset);
+  }
+  if (opcode != IBV_WR_RDMA_WRITE_WITH_IMM) write_completion(c, lane, w++, id, g, stripe);
+  return w;
+}
+
+INLINE bool post_signalled(struct keel_net *c, const struct keel_net_lane *lane, struct keel_wr *first, struct keel_wr *end) {
+  end[-1].wr.send_flags |= IBV_SEND_SIGNALED;
+  return post_chain(&c->head, lane->qp, first, end - 1);
+}
+
+// Posts one lane's share of the groups from seq up to end.
+INLINE void post_lane(struct keel_net *c, uint32_t index, uint32_t seq, uint32_t end) {
+  enum { CHAIN = 64, LONGEST_SHARE = KEEL_GROUP + 1 };
+  struct keel_wr chain[CHAIN];
+  struct keel_wr *w = chain;
+  const struct keel_net_lane *lane = &c->lanes[index];
+  for (; seq != end; seq++) {
+    const struct keel_group *g = group_at(c, seq);
+    if (!(g->lanes >> index & 1)) continue;
+    if (RARELY(w > &chain[CHAIN - LONGEST_SHARE])) {
+      if (!post_signalled(c, lane, chain, w)) return;
+      w = chain;
+    }
+    // Its completion ends the lane's part in all groups up to this one.
+    uint64_t id = (uint64_t)seq << 32 | index << KEEL_ID_BITS | KEEL_ID_SEND;
+    if (g->stripes == 1 && g->first->size > 0 && ends_with_data(lane, g)) {
+      write_piece(lane, w++, IBV_WR_RDMA_WRITE_WITH_IMM, id, g->first, credit_at(c, g->position), 0, g->first->size);
+    } else {
+      w = write_share(c, index, w, id, g);
+    }
+  }
+  post_signalled(c, lane, chain, w);
+}
+
+// Gives a group the lanes that its credit names, and reports whether there are such.
+INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
+  const struct keel_credit *credit = credit_at(c, g->position);
+  uint32_t index = g->first_lane = LOAD(credit->first_lane);
+  uint32_t stripes = g->stripes = LOAD(credit->stripes);
+  if (RARELY(index >= c->nlanes || stripes - 1 >= c->nlanes)) {
+    keel_reject(&c->head, KEEL_BAD_STRIPES, stripes, index, c->nlanes);
+    return false;
+  }
+  g->lanes = 1ull << index;
+  while (--stripes) {
+    index = index + 1 == c->nlanes ? 0 : index + 1;
+    g->lanes |= 1ull << index;
+  }
+  return true;
+}
+
+void keel_post_sends(struct keel_net *c) {
+  uint32_t first = c->submitted;
+  uint32_t end = first;
+  uint64_t used = 0;
+  for (uint32_t posted = LOAD(c->posted); end != posted && assign_lanes(c, group_at(c, end)); end++) used |= group_at(c, end)->lanes;
+  STORE(c->submitted, end);
+  for (; used; used &= used - 1) post_lane(c, (uint32_t)__builtin_ctzll(used), first, end);
+}
