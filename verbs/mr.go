@@ -129,7 +129,7 @@ func registrationHint(m Memory, errno error) string {
 	case m.GPU:
 		return "; check that nvidia_peermem is loaded or the driver exports dma-buf, and the GPU's BAR1 size"
 	case errors.Is(errno, unix.EFAULT):
-		return "; check that the range is mapped and writable"
+		return "; check that the range is mapped, and writable if it is to receive data"
 	}
 	return memlockHint(errno)
 }

@@ -37,6 +37,7 @@ import (
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/ledger"
+	"keel/internal/mem"
 	"keel/verbs"
 )
 
@@ -54,9 +55,7 @@ func (n *Net) NewRegion(l *ledger.Ledger, m verbs.Memory) (*Region, error) {
 	return r, nil
 }
 
-// opaque reports whether the CPU may be unable to read m. A dma-buf can be a device's
-// memory, whatever type its user gives it.
-func opaque(m verbs.Memory) C.bool { return C.bool(m.GPU || m.DMABuf != nil) }
+func opaque(m verbs.Memory) C.bool { return C.bool(mem.KindOf(m).Opaque()) }
 
 // SetKeys gives the region its keys for the pair of NICs at a position in the path.
 func (r *Region) SetKeys(pair int, mr *verbs.MR) {

@@ -56,7 +56,6 @@ type Fabric struct {
 	Unavailable error
 	// Surprises concern NCCL_IB_HCA.
 	Surprises []string
-	Cache     verbs.Cache
 
 	settings *settings.Settings
 	ledger   *ledger.Ledger

@@ -54,7 +54,7 @@ leak() { mutant "$1" "$2" "$3" tests/faults "TestFaultSweep/$4" 'point [0-9]+: l
 leak internal/sock/listener.go 'errs.Join(err, c.Close())' 'errs.Join(err)' tcp/net
 leak internal/peer/dial.go '_ = conn.Close()' '' tcp/net
 leak ncclnet/connect.go 'errs.Join(err, r.comm.Close())' 'err' verbs/net/system/rank1
-leak ncclnet/internal/comm/region.go 'errs.Join(err, c.release(r))' 'err' verbs/net/verbs
+leak ncclnet/internal/comm/register.go 'errs.Join(err, c.release(handle, region))' 'err' verbs/net/verbs
 leak ncclnet/internal/rdma/sender.go 'errs.Join(err, p.undo.Run())' 'errs.Join(err)' verbs/net/verbs
 leak gin/internal/rdma/context.go 'defer c.undo.OnError(&err)' '' verbs/group/verbs
 leak gin/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system

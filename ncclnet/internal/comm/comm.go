@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"keel/internal/core"
 	"keel/internal/datapath"
 	"keel/internal/errs"
+	"keel/internal/mem"
 	"keel/internal/peer"
 	"keel/internal/stat"
 	"keel/internal/task"
@@ -27,8 +29,8 @@ type Transport interface {
 	Run(ctx context.Context) error
 	// Witness returns what the connection can show of the peer's life. Its functions take the owner word.
 	Witness() peer.Witness
-	// Register fills in a region's keys. It is called with [Comm.Registering] held.
-	Register(r *Region) error
+	// Register registers a region, and puts its keys in its handle. It is called with [Comm.Registering] held.
+	Register(handle *datapath.Region, r *mem.Region) error
 	// Halt makes sure that no buffer is written or sent any more, and with flushes
 	// that none is read back either. It is called with the owner word, perhaps again.
 	Halt(flushes bool)
@@ -64,9 +66,10 @@ type Comm struct {
 	cancel           context.CancelFunc
 	untrack, unwatch func()
 
-	// Registering guards Regions. It is taken before the owner word.
+	// Registering keeps new regions out while a path gets its keys. It is taken before the owner
+	// word, and that before the lock of Regions. Deregistering does not wait for it.
 	Registering sync.Mutex
-	Regions     map[*datapath.Region]*Region
+	Regions     mem.Set[*datapath.Region]
 }
 
 // New takes over the channel, also if it fails. Start comes next.
@@ -76,7 +79,7 @@ func New(in *core.Instance, d *core.Device, kind datapath.Kind, ch *peer.Channel
 		ch.Close(peer.Failure(err))
 		return nil, err
 	}
-	c := &Comm{Instance: in, Device: d, Kind: kind, Data: g, Channel: ch, anchor: g.Anchor(), Regions: map[*datapath.Region]*Region{}}
+	c := &Comm{Instance: in, Device: d, Kind: kind, Data: g, Channel: ch, anchor: g.Anchor()}
 	c.Tasks = task.Group{Ledger: in.Ledger, Panicked: c.Fail}
 	c.Route.Store(&Route{NIC: d.Name, State: "connecting"})
 	c.anchor.Name = c.String
@@ -237,8 +240,8 @@ func (c *Comm) Close() error {
 	c.Tasks.Wait()
 	c.farewell(c.anchor.Cause())
 	err := c.transport.Close()
-	for _, r := range c.Regions {
-		err = errs.Join(err, c.release(r))
+	for handle, region := range maps.Collect(c.Regions.All) {
+		err = errs.Join(err, c.release(handle, region))
 	}
 	c.Data.Free(c.Ledger)
 	return err

@@ -19,6 +19,7 @@ import (
 	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
+	"keel/internal/mem"
 	"keel/internal/undo"
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
@@ -28,7 +29,7 @@ import (
 type link struct {
 	*comm.Comm
 	block *block
-	lease *verbs.Lease // on block
+	lease *mem.Region // on block
 	watch *fabric.Watch
 	undo  undo.Stack
 	// split has a receiver stripe each group over all lanes, and not over one for each pair of NICs.
@@ -63,7 +64,7 @@ func (l *link) prepare() (err error) {
 	}
 	l.undo.Push(func() error { return cmem.Unmap(l.Ledger, pages) })
 	l.block = cmem.At[block](cmem.AddrOfBytes(pages))
-	l.lease = l.Fabric.Cache.Lease(verbs.Memory{Addr: cmem.AddrOfBytes(pages), Size: uint64(len(pages))}, l.Fabric.PayloadAccess(true))
+	l.lease = l.Memory.NewRegion(verbs.Memory{Addr: cmem.AddrOfBytes(pages), Size: uint64(len(pages))}, mem.Access{Strict: true})
 	l.undo.Push(l.lease.Close)
 	l.Data.SetRings(&l.block.rings)
 	l.watch = l.Fabric.Watch(l.Channel.Wake)
@@ -81,15 +82,6 @@ func (l *link) near(nic *fabric.NIC) bool {
 	return slices.ContainsFunc(l.Device.NICs, nic.Near) && (nic.PeerMemory || !l.Device.PeerMemory) && (nic.DMABuf || !l.Device.DMABuf)
 }
 
-func (l *link) hasGPUMemory() bool {
-	for _, r := range l.Regions {
-		if r.Memory.GPU {
-			return true
-		}
-	}
-	return false
-}
-
 // spares returns the other NICs that could take over, the nearest first.
 func (l *link) spares(gpu bool) []*fabric.NIC {
 	spares := slices.DeleteFunc(slices.Clone(l.Fabric.NICs), func(nic *fabric.NIC) bool {
@@ -102,11 +94,8 @@ func (l *link) spares(gpu bool) []*fabric.NIC {
 
 // survey returns the state of every NIC that may carry the connection.
 func (l *link) survey() []port {
-	l.Registering.Lock()
-	gpu := l.hasGPUMemory()
-	l.Registering.Unlock()
 	ports := describePorts(l.Device.NICs, true)
-	return append(ports, describePorts(l.spares(gpu), false)...)
+	return append(ports, describePorts(l.spares(l.Regions.HasGPUMemory()), false)...)
 }
 
 func describePorts(nics []*fabric.NIC, members bool) (ports []port) {
@@ -132,9 +121,11 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 	}
 	l.Registering.Lock()
 	defer l.Registering.Unlock()
-	var fault error
-	for _, r := range l.Regions {
-		fault = cmp.Or(fault, l.equip(next, r))
+	fault := l.equip(next, l.Regions.HasGPUMemory())
+	for _, p := range next {
+		if fault == nil {
+			fault = l.Regions.Register(context.Background(), p.nic.PD)
+		}
 	}
 	// GPU memory may have come since the survey. The next one leaves far NICs out.
 	if fault != nil && !next.explains(fault) && !errors.Is(fault, errFar) {
@@ -165,8 +156,8 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 		if fault != nil {
 			l.lost(fault)
 		} else {
-			for _, r := range l.Regions {
-				setKeys(next, r)
+			for handle, r := range l.Regions.All {
+				setKeys(next, handle, r)
 			}
 		}
 		if err = resume(); err != nil {
@@ -174,9 +165,7 @@ func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err e
 		}
 	})
 	l.drop()
-	for _, r := range l.Regions {
-		l.released(r.Lease.Trim(l.needs))
-	}
+	l.released(l.Regions.Trim(l.needs))
 	// An event that came during the trial was not for the path of that time.
 	l.portChanged = slices.ContainsFunc(l.path, (*pair).outdated) || l.portChanged
 	return err

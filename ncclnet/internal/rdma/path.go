@@ -63,7 +63,7 @@ func (l *link) newPair(nic *fabric.NIC, senderNIC uint8, lanes int) (_ *pair, er
 	if p.address, err = nic.Address(); err != nil {
 		return nil, err
 	}
-	if p.block, err = l.lease.On(nic.PD); err != nil {
+	if p.block, err = l.lease.Register(nic.PD); err != nil {
 		return nil, err
 	}
 	first := verbs.QPConfig{Sends: senderDepth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead}

@@ -14,7 +14,9 @@ import (
 	"time"
 	"unsafe"
 
+	"keel/internal/datapath"
 	"keel/internal/errs"
+	"keel/internal/mem"
 	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
@@ -48,7 +50,7 @@ type end struct {
 func newEnd(c *comm.Comm) end { return end{Comm: c, extras: map[*sock.Conn]struct{}{}} }
 
 // Register implements [comm.Transport]. A socket needs nothing for it.
-func (e *end) Register(*comm.Region) error { return nil }
+func (e *end) Register(*datapath.Region, *mem.Region) error { return nil }
 
 // Halt implements [comm.Transport]. What the kernel has taken is still delivered.
 func (e *end) Halt(bool) {

@@ -4,18 +4,9 @@ import (
 	"keel/internal/cmem"
 	"keel/internal/datapath"
 	"keel/internal/errs"
+	"keel/internal/mem"
 	"keel/verbs"
 )
-
-// Region is memory that is registered with a connection.
-type Region struct {
-	*datapath.Region
-	Memory verbs.Memory
-	// Lease is the transport's to set, if it needs one.
-	Lease *verbs.Lease
-
-	users int
-}
 
 // Register returns the handle of m. The same memory gives the same handle again,
 // which lasts until it has been deregistered as often.
@@ -25,21 +16,22 @@ func (c *Comm) Register(m verbs.Memory) (*datapath.Region, error) {
 	}
 	c.Registering.Lock()
 	defer c.Registering.Unlock()
-	for _, r := range c.Regions {
-		if known := r.Memory; known.Addr == m.Addr && known.Size == m.Size && known.GPU == m.GPU && (known.DMABuf == nil) == (m.DMABuf == nil) {
-			r.users++
-			return r.Region, nil
-		}
+	if handle, known := c.Regions.Retain(m); known {
+		return handle, nil
 	}
 	handle, err := c.Data.NewRegion(c.Ledger, m)
 	if err != nil {
 		return nil, err
 	}
-	r := &Region{Region: handle, Memory: m, users: 1}
-	if err := c.transport.Register(r); err != nil {
-		return nil, errs.Join(err, c.release(r))
+	access := mem.Access{Mode: mem.ReadWrite, Reach: mem.Transfers}
+	if c.Kind == datapath.Send {
+		access.Mode = mem.AsMapped
 	}
-	c.Regions[handle] = r
+	region := c.Memory.NewRegion(m, access)
+	if err := c.transport.Register(handle, region); err != nil {
+		return nil, errs.Join(err, c.release(handle, region))
+	}
+	c.Regions.Add(handle, region)
 	return handle, nil
 }
 
@@ -49,25 +41,23 @@ func (c *Comm) Deregister(handle *datapath.Region) error {
 	if handle == nil || c.closed.Load() {
 		return nil
 	}
-	c.Registering.Lock()
-	defer c.Registering.Unlock()
-	r := c.Regions[handle]
-	if r == nil {
+	unused, known := c.Regions.Release(handle)
+	if !known {
 		return errs.Argument.Errorf("the handle to deregister is not a registration of this connection")
 	}
-	if r.users--; r.users > 0 {
+	if unused == nil {
 		return nil
 	}
 	c.Locked(func() {
-		if !c.uses(handle) {
-			return
+		if c.uses(handle) {
+			// The transfer may have finished without anyone having looked.
+			c.Data.Poll()
 		}
-		if c.Data.Poll(); c.uses(handle) {
-			c.abort(errs.Remote.Errorf("the connection was aborted: %s were deregistered during a transfer", r.Memory))
+		if c.uses(handle) {
+			c.abort(errs.Remote.Errorf("the connection was aborted: %s were deregistered during a transfer", unused.Memory()))
 		}
 	})
-	delete(c.Regions, handle)
-	return c.release(r)
+	return c.release(handle, unused)
 }
 
 // uses needs the owner word.
@@ -80,10 +70,7 @@ func (c *Comm) uses(handle *datapath.Region) bool {
 	return false
 }
 
-func (c *Comm) release(r *Region) (err error) {
-	if r.Lease != nil {
-		err = r.Lease.Close()
-	}
-	cmem.Free(c.Ledger, r.Region)
-	return err
+func (c *Comm) release(handle *datapath.Region, region *mem.Region) error {
+	defer cmem.Free(c.Ledger, handle)
+	return region.Close()
 }
