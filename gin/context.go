@@ -3,10 +3,10 @@ package gin
 import (
 	"cmp"
 	"context"
-	"sync"
-	"sync/atomic"
 	"time"
 
+	"keel/gin/internal/alltoall"
+	"keel/gin/internal/engine"
 	"keel/internal/errs"
 	"keel/internal/ledger"
 )
@@ -18,34 +18,19 @@ import (
 // rank's queue is full, and go on whatever the caller does next. To follow a single
 // operation, use a [Request].
 type Context struct {
-	group *Group
-	gate  *Gate
+	group   *Group
+	queue   *engine.Queue
+	mailbox *alltoall.Mailbox
 
-	// These spare those who assist the context from taking its lock; see assist.go.
-	// waiters counts the calls that are waiting on it.
-	waiters               atomic.Int32
-	operating, exchanging atomic.Bool
-
-	// mu guards the rest, and makes its holder the thread that drives the data path. It is not
-	// held during a callback, nor while a window is closed. The caller may read closed without it.
-	mu    sync.Mutex
-	peers []peer
-	// busy is the peers with unfinished transfers.
-	busy []*peer
-	// finished is the transfers whose end is yet to be told. Those of requests move on
-	// to due, since only the caller may tell them.
-	finished, due transfers
-	spare         *transfer
-	allocated     int // transfers
-	// held counts the transfers and requests that the ledger has.
-	held int
-	mail mailbox
-	// signalWait is the call of WaitSignal in progress, if its word is set. activity counts
+	// The queue's lock guards the rest.
+	failures failures
+	// due is the requests that have finished, and whose callbacks are yet to run.
+	due      requestList
+	requests int // that the ledger counts
+	// signalWait is the call of WaitSignal in progress, or nil. activity counts
 	// those calls and the operations posted.
-	signalWait signalWait
+	signalWait *signalWait
 	activity   uint64
-	// attended is set by each call of Progress.
-	attended, closed bool
 }
 
 // ContextOptions adjust a context. The zero ContextOptions are valid.
@@ -54,106 +39,78 @@ type ContextOptions struct {
 	TrafficClass int
 }
 
-var errContextClosed = errs.Usage.Errorf("the context has been closed")
-
 // NewContext returns a context. It is collective.
 func (g *Group) NewContext(ctx context.Context, o ContextOptions) (*Context, error) {
-	x, err := g.NewGate(ctx, 1, 1, o.TrafficClass)
+	queue, err := g.engine.NewQueue(ctx, o.TrafficClass)
 	if err != nil {
 		return nil, err
 	}
-	c := &Context{group: g, gate: x, peers: make([]peer, g.size)}
-	// The group may close the gate without this context being asked.
-	x.undo.Do(func() {
-		g.removeContext(c)
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.count(-c.held)
-		c.closed, c.peers, c.busy, c.spare = true, nil, nil, nil
-		c.finished, c.due = transfers{}, transfers{}
-	})
-	if err := c.mail.open(ctx, c); err != nil {
+	mailbox, err := alltoall.Open(ctx, view{g}, queue)
+	if err != nil {
+		return nil, errs.Join(err, queue.Close())
+	}
+	c := &Context{group: g, queue: queue, mailbox: mailbox, failures: failures{}}
+	if err := g.addContext(c); err != nil {
 		return nil, errs.Join(err, c.Close())
 	}
-	g.addContext(c)
 	return c, nil
-}
-
-func (c *Context) locked(f func()) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	f()
 }
 
 // holds returns what a condition on the guarded fields says.
 func (c *Context) holds(condition func() bool) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.queue.Lock()
+	defer c.queue.Unlock()
 	return condition()
-}
-
-func (c *Context) count(n int) {
-	c.held += n
-	c.group.in.Ledger.Add(ledger.Request, n)
 }
 
 // Put copies from local memory to a rank's. The two spans have the same size, in any layouts.
 func (c *Context) Put(ctx context.Context, rank int, to, from Span) error {
-	return c.do(ctx, put(rank, to, from))
+	return c.do(ctx, engine.Put(rank, to.span, from.span))
 }
 
 // PutSignal is Put, after which value is added to the rank's signal. The spans may be empty.
 func (c *Context) PutSignal(ctx context.Context, rank int, to, from Span, signal Word, value uint64) error {
-	return c.do(ctx, putSignal(rank, to, from, signal, value))
+	return c.do(ctx, engine.PutSignal(rank, to.span, from.span, signal.word, value))
 }
 
 // Get copies from a rank's memory to local memory.
 func (c *Context) Get(ctx context.Context, rank int, to, from Span) error {
-	return c.do(ctx, get(rank, to, from))
+	return c.do(ctx, engine.Get(rank, to.span, from.span))
 }
 
 // Accumulate adds value to a rank's word, and more to the words that follow it. Each
 // addition is atomic against those of all ranks. On a fused device that holds only
 // within one context, since another may use another NIC.
 func (c *Context) Accumulate(ctx context.Context, rank int, to Word, value uint64, more ...uint64) error {
-	return c.do(ctx, accumulate(rank, to, value, more))
+	return c.do(ctx, engine.Accumulate(rank, to.word, value, more))
 }
 
-// do holds the caller back while earlier operations are parked, which keeps memory flat.
-func (c *Context) do(ctx context.Context, o operation) error {
+// do holds the caller back while the rank's queue is full, which keeps memory flat.
+func (c *Context) do(ctx context.Context, o engine.Operation) error {
 	if full, err := c.postUnlessFull(&o); !full {
 		return err
 	}
-	p := &c.peers[o.rank]
-	if err := c.until(ctx, func() bool { return p.parked.first == nil }); err != nil {
+	rank := o.Rank
+	if err := c.until(ctx, func() bool { return !c.queue.Full(rank) }); err != nil {
 		return err
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	_, err := c.post(&o)
-	return err
+	c.queue.Lock()
+	defer c.queue.Unlock()
+	return c.post(&o, c.failures)
 }
 
-func (c *Context) postUnlessFull(o *operation) (full bool, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if o.rank >= 0 && o.rank < len(c.peers) && c.peers[o.rank].parked.first != nil {
+func (c *Context) postUnlessFull(o *engine.Operation) (full bool, err error) {
+	c.queue.Lock()
+	defer c.queue.Unlock()
+	if c.queue.Full(o.Rank) {
 		return true, nil
 	}
-	_, err = c.post(o)
-	return false, err
-}
-
-// wait repeats check, which is to make progress on the context.
-func (c *Context) wait(ctx context.Context, check func() (bool, error)) error {
-	c.waiters.Add(1)
-	defer c.waiters.Add(-1)
-	return c.group.spin(ctx, c.group.assisting(ctx, check))
+	return false, c.post(o, c.failures)
 }
 
 // until makes progress until done, which is called with the lock, holds.
 func (c *Context) until(ctx context.Context, done func() bool) error {
-	return c.wait(ctx, func() (bool, error) {
+	return c.queue.Wait(ctx, func() (bool, error) {
 		err := c.Progress()
 		return err == nil && c.holds(done), err
 	})
@@ -162,36 +119,43 @@ func (c *Context) until(ctx context.Context, done func() bool) error {
 // Flush waits until every operation to a rank has finished. It returns the first
 // that has failed since the last Flush.
 func (c *Context) Flush(ctx context.Context, rank int) error {
-	if c.closed {
-		return errContextClosed
+	if c.queue.Closed() {
+		return engine.ErrContextClosed
 	}
-	if rank < 0 || rank >= len(c.peers) {
-		return errs.Argument.Errorf("rank %d; the group has %d ranks", rank, len(c.peers))
+	if rank < 0 || rank >= c.group.size {
+		return errs.Argument.Errorf("rank %d; the group has %d ranks", rank, c.group.size)
 	}
-	p := &c.peers[rank]
-	if c.holds(func() bool { return p.unfinished > 0 }) {
-		if err := c.until(ctx, func() bool { return p.unfinished == 0 }); err != nil {
+	// A callback that is due may post more.
+	flushed := func() bool { return !c.queue.Unfinished(rank) && c.due.length == 0 }
+	if !c.holds(flushed) {
+		if err := c.until(ctx, flushed); err != nil {
 			return err
 		}
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	err := p.err
-	p.err = nil
-	return err
+	c.queue.Lock()
+	defer c.queue.Unlock()
+	if c.queue.Closed() {
+		return engine.ErrContextClosed
+	}
+	defer delete(c.failures, rank)
+	return c.failures[rank]
 }
 
 // Fence returns once every operation that any rank began before its own call has
 // finished. It is collective, and a failure on one rank is an error on all. It also
 // waits for the exchanges that have been started, which keep their own errors.
 func (c *Context) Fence(ctx context.Context) error {
-	first := c.mail.drain(ctx)
-	for rank := range c.group.size {
-		if err := c.Flush(ctx, rank); first == nil {
-			first = err
-		}
+	var first error
+	if c.mailbox.Busy() {
+		first = c.awaitExchange(ctx, func() (bool, error) {
+			err := c.Progress()
+			return !c.mailbox.Busy(), err
+		})
 	}
-	_, err := c.group.agree(ctx, callFence, nil, first)
+	for rank := range c.group.size {
+		first = cmp.Or(first, c.Flush(ctx, rank))
+	}
+	_, err := agreement{c.group, callFence}.Gather(ctx, nil, first)
 	return err
 }
 
@@ -201,35 +165,50 @@ func (c *Context) Fence(ctx context.Context) error {
 // It fails if the group has, or if ranks have left and none that remains can send a signal:
 // either none remains, or every context of every one is waiting in this call too.
 func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (value uint64, err error) {
-	word, err := signal.local(c.group)
-	if err != nil {
-		return 0, err
-	}
-	if value = word.Load(); value >= atLeast {
-		return value, nil
+	if value, err = c.load(signal); err != nil || value >= atLeast {
+		return value, err
 	}
 	deadline, bounded := ctx.Deadline()
 	// A callback may be calling, from within another wait.
-	outer := c.setSignalWait(signalWait{signal.window, word, atLeast, bounded && time.Until(deadline) < briefWait})
+	outer := c.setSignalWait(&signalWait{word: signal.word, atLeast: atLeast, brief: bounded && time.Until(deadline) < briefWait})
 	defer c.setSignalWait(outer)
-	err = c.wait(ctx, func() (bool, error) {
+	err = c.queue.Wait(ctx, func() (done bool, err error) {
 		// Looking at the failure first lets a signal count that came just before it.
 		failure := cmp.Or(c.group.Err(), c.unsignallable())
-		if value = word.Load(); value >= atLeast {
+		if value, err = c.load(signal); err != nil {
+			return false, errs.Join(failure, err)
+		}
+		if value >= atLeast {
 			return true, nil
 		}
-		return false, errs.Join(failure, c.Progress(), c.group.owns(signal.window))
+		return false, errs.Join(failure, c.Progress())
 	})
 	return value, err
 }
 
-func (c *Context) setSignalWait(w signalWait) (before signalWait) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	before, c.signalWait = c.signalWait, w
+func (c *Context) load(signal Word) (uint64, error) {
+	c.queue.Lock()
+	defer c.queue.Unlock()
+	return c.queue.Load(signal.word)
+}
+
+func (c *Context) setSignalWait(w *signalWait) (before *signalWait) {
+	c.queue.Lock()
+	defer c.queue.Unlock()
+	before = c.signalWait
+	c.signalWait = w
 	c.activity++
 	return before
 }
 
 // Close releases the context, with its requests and what is unfinished. It waits for no peer.
-func (c *Context) Close() error { return errs.Join(c.gate.Close(), c.mail.close()) }
+func (c *Context) Close() error {
+	err := errs.Join(c.queue.Close(), c.mailbox.Close())
+	c.queue.Locked(func() {
+		c.group.in.Ledger.Add(ledger.Request, -c.requests)
+		c.requests = 0
+		c.due = requestList{}
+	})
+	c.group.removeContext(c)
+	return err
+}

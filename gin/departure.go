@@ -12,10 +12,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"keel/gin/internal/engine"
 	"keel/gin/internal/presence"
 	"keel/internal/clock"
-	"keel/internal/datapath"
-	"keel/internal/errs"
 	"keel/internal/task"
 )
 
@@ -32,30 +31,11 @@ const (
 	briefWait = 3 * time.Second
 )
 
-// gone returns the error of a wait that needed a rank which has left.
-func gone(format string, args ...any) error {
-	return errs.Remote.Errorf("%w "+format+"; see its log for why it stopped early", append([]any{presence.ErrGone}, args...)...)
-}
-
 // signalWait is a call of WaitSignal.
 type signalWait struct {
-	window  *Window
-	word    *atomic.Uint64
+	word    engine.Word
 	atLeast uint64
 	brief   bool
-}
-
-// unchanged measures how long a value has stayed the same.
-type unchanged[T comparable] struct {
-	value T
-	since clock.Instant
-}
-
-func (u *unchanged[T]) observe(value T) time.Duration {
-	if u.since == 0 || u.value != value {
-		u.value, u.since = value, clock.Now()
-	}
-	return clock.Since(u.since)
 }
 
 // member is a group as its tracker sees it.
@@ -65,9 +45,8 @@ type member struct {
 	quietAt atomic.Uint64
 
 	// Only the patrol touches these.
-	activity  unchanged[uint64]
-	lanes     map[*datapath.RMALane]unchanged[uint64] // of their finished operations
-	exchanges map[*Context]unchanged[int]
+	activity  clock.Unchanged[uint64]
+	exchanges map[*Context]clock.Unchanged[int]
 }
 
 // Calls implements [presence.Member].
@@ -78,7 +57,7 @@ func (m *member) Fail(failure *RankError) { _ = m.group.fail(failure.Rank, failu
 
 // Deadlocked implements [presence.Member].
 func (m *member) Deadlocked() {
-	_ = m.group.fail(m.group.presence.Latest(), gone("while every rank that remains is waiting for a signal"))
+	_ = m.group.fail(m.group.presence.Latest(), presence.Gone("while every rank that remains is waiting for a signal"))
 }
 
 // Stalled implements [presence.Member].
@@ -90,22 +69,27 @@ func (m *member) Stalled() (activity uint64, stalled bool) {
 // signalWaits reports whether some context waits for a signal, and whether all do nothing
 // else. Then no goroutine can post, since a context serves one at a time.
 func (m *member) signalWaits() (activity uint64, some, all bool) {
-	g := m.group
-	contexts := g.openContexts()
-	g.mu.Lock()
-	all = len(contexts) == len(g.gates)
-	g.mu.Unlock()
+	contexts := m.group.openContexts()
+	all = len(contexts) == m.group.engine.Contexts()
 	for _, c := range contexts {
-		c.locked(func() {
-			w := c.signalWait
-			waiting := !c.closed && w.word != nil && g.owns(w.window) == nil && w.word.Load() < w.atLeast
-			idle := len(c.busy) == 0 && c.finished.first == nil && c.due.first == nil && len(c.mail.runs) == 0
+		c.queue.Locked(func() {
+			waiting := c.awaitsSignal()
+			idle := c.queue.Idle() && c.due.length == 0 && !c.mailbox.Busy()
 			activity += c.activity
 			some = some || waiting
-			all = all && waiting && idle && !w.brief
+			all = all && waiting && idle && !c.signalWait.brief
 		})
 	}
 	return activity, some, some && all
+}
+
+// awaitsSignal reports whether a call is waiting for a signal that has not come. It needs the queue's lock.
+func (c *Context) awaitsSignal() bool {
+	if c.signalWait == nil {
+		return false
+	}
+	value, err := c.queue.Load(c.signalWait.word)
+	return err == nil && value < c.signalWait.atLeast
 }
 
 // patrol sleeps until the group has failed or lost a rank, and then runs until it is closed.
@@ -134,42 +118,34 @@ func (m *member) patrol() {
 // checkLanes fails the operations on ranks that have left, and reports whether any are unfinished.
 // A lane that is idle stays as it is, so that a rank which has done its part causes no error.
 func (m *member) checkLanes() bool {
-	g, before := m.group, m.lanes
-	m.lanes = map[*datapath.RMALane]unchanged[uint64]{}
+	g := m.group
 	var awaited []int
-	g.eachGate(func(x *Gate) {
-		for position := range x.busyLanes {
-			if position >= x.FlushLane(0) {
-				break
-			}
-			rank, lane := position%x.Ranks, &x.Data.Lanes[position]
-			finished := before[lane]
-			stuck := finished.observe(lane.Tally().Finished)
-			m.lanes[lane] = finished
-			if stuck >= stuckAfter && g.presence.Left(rank) {
-				x.transport.Halt(position, &RankError{Rank: rank, Err: gone("while operations on it were unfinished")}, false)
-			} else if stuck >= watchAfter {
-				awaited = append(awaited, rank)
-			}
+	busy := g.engine.CheckStalls(func(rank int, stalled time.Duration) error {
+		if stalled >= stuckAfter && g.presence.Left(rank) {
+			return &RankError{Rank: rank, Err: presence.Gone("while operations on it were unfinished")}
 		}
+		if stalled >= watchAfter {
+			awaited = append(awaited, rank)
+		}
+		return nil
 	})
 	for _, rank := range awaited {
 		g.presence.Watch(rank)
 	}
-	return len(m.lanes) > 0
+	return busy
 }
 
 // checkExchanges watches the ranks that hold up an exchange, and reports whether one is unfinished.
 func (m *member) checkExchanges() bool {
 	before := m.exchanges
-	m.exchanges = map[*Context]unchanged[int]{}
+	m.exchanges = map[*Context]clock.Unchanged[int]{}
 	for _, c := range m.group.openContexts() {
-		if !c.exchanging.Load() {
+		if !c.mailbox.Busy() {
 			continue
 		}
-		awaited := before[c]
-		if awaited.observe(c.mail.awaited()) >= watchAfter {
-			m.group.presence.Watch(awaited.value)
+		awaited, rank := before[c], c.mailbox.Awaited()
+		if awaited.Observe(rank) >= watchAfter {
+			m.group.presence.Watch(rank)
 		}
 		m.exchanges[c] = awaited
 	}
@@ -179,7 +155,7 @@ func (m *member) checkExchanges() bool {
 // checkSignals looks for ranks that could send an awaited signal, and reports whether one is awaited.
 func (m *member) checkSignals() bool {
 	activity, waiting, _ := m.signalWaits()
-	if m.activity.observe(activity) >= stuckAfter {
+	if m.activity.Observe(activity) >= stuckAfter {
 		m.quietAt.Store(activity)
 	}
 	if waiting && m.group.Err() == nil {
@@ -191,8 +167,8 @@ func (m *member) checkSignals() bool {
 // unsignallable returns why no signal can come any more, or nil.
 func (c *Context) unsignallable() error {
 	g := c.group
-	if !g.presence.Alone() || c.holds(func() bool { return !c.closed && c.peers[g.rank].unfinished > 0 }) {
+	if !g.presence.Alone() || c.holds(func() bool { return c.queue.Unfinished(g.rank) }) {
 		return nil
 	}
-	return &RankError{Rank: g.presence.Latest(), Err: gone("and no other rank remains to send the signal that %s is waiting for", g)}
+	return &RankError{Rank: g.presence.Latest(), Err: presence.Gone("and no other rank remains to send the signal that %s is waiting for", g)}
 }

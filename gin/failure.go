@@ -10,11 +10,10 @@ import (
 	"keel/gin/internal/engine"
 	"keel/internal/errs"
 	"keel/internal/task"
-	"keel/internal/wire"
 	"keel/ncclnet"
 )
 
-// RankError says which rank a failure concerns.
+// RankError says which rank a failure concerns: its field Rank is that rank, and Err the failure.
 type RankError = engine.RankError
 
 // lateness is how much longer each later round waits. The rank that is waiting for
@@ -83,45 +82,8 @@ func (g *Group) fail(culprit int, err error) error {
 		c.Abort(failure)
 	}
 	// Other ranks may well be alive, so operations on them go on.
-	for x := range g.gates {
-		if culprit != g.rank {
-			x.abandon(culprit, failure)
-		}
+	if g.engine != nil && culprit != g.rank {
+		g.engine.Abandon(culprit, failure)
 	}
 	return failure
-}
-
-// verdictOf says how a rank's part of a collective call went: a class, and then the
-// body or the error's text.
-func verdictOf(body []byte, err error) []byte {
-	if err != nil {
-		body = []byte(err.Error())
-	}
-	return append([]byte{byte(errs.ClassOf(err))}, body...)
-}
-
-// tally strips the verdicts, by rank, down to their bodies, or returns the first failure.
-func tally(verdicts [][]byte) error {
-	for rank, v := range verdicts {
-		switch {
-		case len(v) == 0:
-			return &RankError{Rank: rank, Err: errs.Remote.Errorf("it sent an empty message")}
-		case errs.Class(v[0]) == errs.Usage:
-			return &RankError{Rank: rank, Err: errs.Usage.Errorf("%s", wire.Printable(v[1:]))}
-		case errs.Class(v[0]) != errs.None:
-			return &RankError{Rank: rank, Err: errs.Remote.Errorf("%s", wire.Printable(v[1:]))}
-		}
-		verdicts[rank] = v[1:]
-	}
-	return nil
-}
-
-// agree gathers every rank's body, or makes a failure of any rank an error on all.
-// The group stays usable after that.
-func (g *Group) agree(ctx context.Context, kind callKind, body []byte, mine error) ([][]byte, error) {
-	all, err := g.allgather(ctx, kind, verdictOf(body, mine))
-	if err == nil && mine == nil {
-		err = tally(all)
-	}
-	return all, errs.Join(mine, err)
 }

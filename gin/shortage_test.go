@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keel/gin"
+	"keel/gin/internal/engine"
 	"keel/internal/datapath"
 	"keel/internal/settings"
 )
@@ -136,12 +137,12 @@ func backlog(t *testing.T, prepare func(world, *gin.Window) (add, finish func() 
 // This drives a context as NCCL does, which cannot be asked to retry.
 func TestWhatWaitsForAPeerLiesOutsideTheHeapUntilMemoryEnds(t *testing.T) {
 	backlog(t, func(w world, win *gin.Window) (add, finish func() error) {
-		gates := make([]*gin.Gate, 2)
+		lanes := make([]*engine.Lanes, 2)
 		w.must(t, func(i int, me *rank) (err error) {
-			gates[i], err = me.NewGate(me.ctx, 2, 1, settings.Unset)
+			lanes[i], err = me.Internals().NewLanes(me.ctx, 2, 1, settings.Unset)
 			return err
 		})
-		g, addition := gates[0].Data, &datapath.Transfer{Signal: datapath.Place{Window: win.Gate()}, Value: 1}
+		g, addition := lanes[0].Data, &datapath.Transfer{Signal: datapath.Place{Window: win.Engine().Data()}, Value: 1}
 		posted := 0
 		add = func() error {
 			posted++

@@ -140,12 +140,12 @@ func keelJoin(buffers *unsafe.Pointer, ranks, rank, indices C.int, listenComm C.
 		}
 		var at ref
 		if indices > 0 {
-			x, err := g.NewGate(context.Background(), int(indices), 1, settings.Unset)
+			lanes, err := g.Internals().NewLanes(context.Background(), int(indices), 1, settings.Unset)
 			if err != nil {
 				return errs.Join(err, g.Close())
 			}
-			x.Data.Anchor().Delay.Store(newDelay(x.Instance))
-			at = ref(x.Data.Addr())
+			lanes.Data.Anchor().Delay.Store(newDelay(lanes.Instance))
+			at = ref(lanes.Data.Addr())
 		}
 		*collComm = C.keel_ref(host.keep(at, team{g, new(session)}, owner))
 		return nil
@@ -163,10 +163,10 @@ func keelCreateContext(collComm C.keel_ref, indices, stride, trafficClass C.int,
 		if stride == 0 {
 			stride = 1
 		}
-		x, err := t.NewGate(context.Background(), int(indices), int(stride), int(trafficClass))
+		lanes, err := t.Internals().NewLanes(context.Background(), int(indices), int(stride), int(trafficClass))
 		if err == nil {
-			x.Data.Anchor().Delay.Store(newDelay(x.Instance))
-			*out = C.keel_ref(host.keep(ref(x.Data.Addr()), x, t.members))
+			lanes.Data.Anchor().Delay.Store(newDelay(lanes.Instance))
+			*out = C.keel_ref(host.keep(ref(lanes.Data.Addr()), lanes, t.members))
 		}
 		return err
 	})
@@ -181,14 +181,15 @@ func keelRegisterWindow(collComm C.keel_ref, m C.struct_keel_memory, mhandle *C.
 		}
 		memory, err := memoryOf(m)
 		if err != nil && !m.dmabuf {
-			return t.Decline(context.Background(), err)
+			// The other ranks are to get the error, and not wait for this one.
+			_, err = t.Internals().Share(context.Background(), nil, err)
 		}
 		if err != nil {
 			return err
 		}
-		w, err := t.Register(context.Background(), memory, gin.WindowOptions{Strict: m.flags&C.NCCL_NET_MR_FLAG_FORCE_SO != 0})
+		w, err := t.Internals().Register(context.Background(), memory, m.flags&C.NCCL_NET_MR_FLAG_FORCE_SO != 0)
 		if err == nil {
-			*mhandle = C.keel_ref(host.keep(ref(cmem.AddrOf(w.Gate())), w, t.members))
+			*mhandle = C.keel_ref(host.keep(ref(cmem.AddrOf(w.Data())), w, t.members))
 		}
 		return err
 	})

@@ -169,15 +169,6 @@ func Unreachable(err error) bool {
 	return false
 }
 
-// PayloadAccess returns the rights with which users' memory is registered.
-func (f *Fabric) PayloadAccess(strict bool) verbs.Access {
-	access := verbs.LocalWrite | verbs.RemoteWrite | verbs.RemoteRead
-	if !strict && f.settings.IB.RelaxedOrdering != 0 {
-		access |= verbs.RelaxedOrdering
-	}
-	return access
-}
-
 // Failure describes a failed completion. what is the request, from the caller's
 // own records, since the completion's other fields are undefined.
 func (f *Fabric) Failure(wc verbs.Completion, what, ends string, gpu bool) error {

@@ -77,6 +77,19 @@ func (r *Region) Register(pd *verbs.PD) (*verbs.MR, error) {
 	return mr, err
 }
 
+// UseWithoutNIC readies the region for a transport in which the CPU moves the bytes. It makes the
+// check for writing that a NIC would have made, so that a wrong store is an error and not a crash.
+func (r *Region) UseWithoutNIC() error {
+	if r.ReadOnly() || Writable(r.memory) {
+		return nil
+	}
+	if r.access.Mode == ReadWrite {
+		return errs.Argument.Errorf("cannot receive into %s: the range is not mapped for writing", r.memory)
+	}
+	r.readOnly.Store(true)
+	return nil
+}
+
 // register needs r.registering.
 func (r *Region) register(pd *verbs.PD, readOnly bool) (*verbs.MR, error) {
 	registry := r.registry

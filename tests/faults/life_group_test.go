@@ -17,8 +17,8 @@ var group = life{"group", 3, func(r *rank) error {
 	if err != nil {
 		return err
 	}
-	b := w.Gate().Addr().Bytes(windowSize)
-	at := func(offset uint64) datapath.Place { return datapath.Place{Window: w.Gate(), Offset: offset} }
+	b := w.Addr().Bytes(windowSize)
+	at := func(offset uint64) datapath.Place { return datapath.Place{Window: w, Offset: offset} }
 	next := (r.id + 1) % g.Size()
 	if err := r.operate(x, next, datapath.Put, datapath.Transfer{Local: at(0), Remote: at(size), Signal: at(signalAt), Size: size, Value: 1}); err != nil {
 		return err
@@ -39,7 +39,7 @@ var group = life{"group", 3, func(r *rank) error {
 const windowSize = 4096
 
 // enter joins the group, and makes a context and a window that starts with some content.
-func (r *rank) enter(content []byte) (g *gin.Group, x *gin.Gate, w *gin.Window, err error) {
+func (r *rank) enter(content []byte) (g *gin.Group, x *datapath.Context, w *datapath.Window, err error) {
 	l, err := r.listen()
 	if err != nil {
 		return nil, nil, nil, err
@@ -48,28 +48,30 @@ func (r *rank) enter(content []byte) (g *gin.Group, x *gin.Gate, w *gin.Window, 
 		return nil, nil, nil, err
 	}
 	r.undo.Push(g.Close)
-	if x, err = g.NewGate(r.aborted, 1, 1, settings.Unset); err != nil {
+	lanes, err := g.Internals().NewLanes(r.aborted, 1, 1, settings.Unset)
+	if err != nil {
 		return nil, nil, nil, err
 	}
-	r.undo.Push(x.Close)
+	r.undo.Push(lanes.Close)
 	b, m := r.memory(windowSize)
 	copy(b, content)
-	if w, err = g.Register(r.aborted, m, gin.WindowOptions{Strict: true}); err != nil {
+	window, err := g.Internals().Register(r.aborted, m, true)
+	if err != nil {
 		return nil, nil, nil, err
 	}
-	r.undo.Push(w.Close)
+	r.undo.Push(window.Close)
 	r.working = true
-	return g, x, w, nil
+	return g, lanes.Data, window.Data(), nil
 }
 
-func (r *rank) operate(x *gin.Gate, peer int, kind datapath.Kind, t datapath.Transfer) error {
+func (r *rank) operate(x *datapath.Context, peer int, kind datapath.Kind, t datapath.Transfer) error {
 	r.step()
-	op, err := x.Data.Issue(0, peer, kind, &t, t.Value != 0, false)
+	op, err := x.Issue(0, peer, kind, &t, t.Value != 0, false)
 	if err == nil {
-		err = r.poll(func() (bool, error) { return !op.Pending(), x.Data.Progress() })
+		err = r.poll(func() (bool, error) { return !op.Pending(), x.Progress() })
 	}
 	if err != nil {
 		return err
 	}
-	return x.Data.Reap(op)
+	return x.Reap(op)
 }

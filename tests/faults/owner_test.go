@@ -104,9 +104,9 @@ func TestAContextHasOneOwner(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			at, peer := datapath.Place{Window: w.Gate()}, 1-r.id
+			at, peer := datapath.Place{Window: w}, 1-r.id
 			if r.id == 0 {
-				end := contest(x.Data.Head, func() uint64 { return x.Lane(0, peer).Tally().Finished })
+				end := contest(x.Head, func() uint64 { return x.Lanes[peer].Tally().Finished })
 				err = errors.Join(briefly(func() error {
 					return r.operate(x, peer, datapath.Put, datapath.Transfer{Local: at, Remote: at, Size: 8})
 				}), end())

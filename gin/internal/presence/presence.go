@@ -54,6 +54,11 @@ func (goneError) Unwrap() error { return peer.ErrLeft }
 // ErrGone is a [peer.ErrLeft] that reads well after the number of a rank.
 var ErrGone error = goneError{}
 
+// Gone returns the error of a wait that needed a rank which has left. The text goes on from [ErrGone].
+func Gone(format string, args ...any) error {
+	return errs.Remote.Errorf("%w "+format+"; see its log for why it stopped early", append([]any{ErrGone}, args...)...)
+}
+
 // limit says that a rank has finished no more than so many collective calls, and never will.
 type limit struct {
 	calls uint64

@@ -6,11 +6,9 @@
 package rdma
 
 import (
-	"keel/gin/internal/engine"
 	"keel/internal/core"
 	"keel/internal/datapath"
-	"keel/internal/undo"
-	"keel/verbs"
+	"keel/internal/mem"
 )
 
 // Domain implements [engine.Domain].
@@ -19,23 +17,15 @@ type Domain struct {
 	Device   *core.Device
 }
 
-// Expose implements [engine.Domain]. It shares no registration with other users
-// of the memory, since releasing one must make its key useless.
-func (d Domain) Expose(m verbs.Memory, e engine.Exposure, w *datapath.Window, own *datapath.Remote) (_ func() error, err error) {
-	access := d.Instance.Fabric.PayloadAccess(e == engine.Strict) | verbs.RemoteAtomic
-	if e == engine.Private {
-		access &= verbs.LocalWrite | verbs.RelaxedOrdering
-	}
-	release := new(undo.Stack)
-	defer release.OnError(&err)
-	for i, nic := range d.Device.NICs {
-		mr, err := nic.PD.Register(m, access)
+// Expose implements [engine.Domain]. Closing the region is what makes its keys useless.
+func (d Domain) Expose(r *mem.Region, w *datapath.Window, own *datapath.Remote) (withdraw func(), err error) {
+	for member, nic := range d.Device.NICs {
+		mr, err := r.Register(nic.PD)
 		if err != nil {
 			return nil, err
 		}
-		release.Push(mr.Close)
-		w.SetLocalKey(i, mr.LKey)
-		own.RKeys[i] = mr.RKey
+		w.SetLocalKey(member, mr.LKey)
+		own.RKeys[member] = mr.RKey
 	}
-	return release.Run, nil
+	return func() {}, nil
 }

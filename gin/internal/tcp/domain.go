@@ -9,10 +9,9 @@ import (
 	"sync"
 	"unsafe"
 
-	"keel/gin/internal/engine"
 	"keel/internal/cmem"
 	"keel/internal/datapath"
-	"keel/verbs"
+	"keel/internal/mem"
 )
 
 // request precedes a put's data, or asks for a get's. Like reply, it has the byte
@@ -51,36 +50,39 @@ const (
 type Domain struct {
 	// mu is held for reading across each access to a window, none of which waits.
 	mu      sync.RWMutex
-	windows map[uint32]verbs.Memory
+	windows map[uint32]*mem.Region
 	lastKey uint32
 }
 
 // Expose implements [engine.Domain].
-func (d *Domain) Expose(m verbs.Memory, e engine.Exposure, _ *datapath.Window, own *datapath.Remote) (func() error, error) {
-	if e == engine.Private {
-		return func() error { return nil }, nil
+func (d *Domain) Expose(r *mem.Region, _ *datapath.Window, own *datapath.Remote) (withdraw func(), err error) {
+	if err := r.UseWithoutNIC(); err != nil || r.Access().Reach != mem.Window {
+		return func() {}, err
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.windows == nil {
-		d.windows = map[uint32]verbs.Memory{}
+		d.windows = map[uint32]*mem.Region{}
 	}
 	for taken := true; taken || d.lastKey == 0; _, taken = d.windows[d.lastKey] {
 		d.lastKey++
 	}
 	key := d.lastKey
-	d.windows[key], own.RKeys[0] = m, key
-	return func() error {
+	d.windows[key], own.RKeys[0] = r, key
+	return func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		delete(d.windows, key)
-		return nil
 	}, nil
 }
 
-// holds reports whether a range lies in the window with this key. It needs d.mu.
-func (d *Domain) holds(key uint32, at cmem.Addr, size uint64) bool {
-	m, ok := d.windows[key]
+// allows reports whether a range lies in the window with this key, and may be written if need be. It needs d.mu.
+func (d *Domain) allows(key uint32, at cmem.Addr, size uint64, writes bool) bool {
+	r := d.windows[key]
+	if r == nil || writes && r.ReadOnly() {
+		return false
+	}
+	m := r.Memory()
 	offset := uint64(at - m.Addr)
-	return ok && offset <= m.Size && size <= m.Size-offset
+	return offset <= m.Size && size <= m.Size-offset
 }

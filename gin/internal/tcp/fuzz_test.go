@@ -16,6 +16,7 @@ import (
 	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/ledger"
+	"keel/internal/mem"
 	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/task"
@@ -109,7 +110,7 @@ func FuzzRequests(f *testing.F) {
 	f.Add(script)
 	b := newBench(f)
 	var d Domain
-	_, err := d.Expose(b.window, engine.Shared, nil, new(datapath.Remote))
+	_, err := d.Expose(b.Memory.NewRegion(b.window, mem.Access{Reach: mem.Window}), nil, new(datapath.Remote))
 	must(f, err)
 	upper := binary.LittleEndian.AppendUint64(nil, uint64(b.window.Addr))[2:]
 	f.Fuzz(func(t *testing.T, data []byte) {

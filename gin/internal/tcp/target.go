@@ -92,7 +92,7 @@ func (t *target) guarded(f func()) error {
 	if *t.shunned {
 		return errShunned
 	}
-	if t.size > 0 && !d.holds(t.key, t.at, t.size) || t.signals != 0 && (t.signalAt%8 != 0 || !d.holds(t.signalKey, t.signalAt, 8)) {
+	if t.size > 0 && !d.allows(t.key, t.at, t.size, t.kind != datapath.Get) || t.signals != 0 && (t.signalAt%8 != 0 || !d.allows(t.signalKey, t.signalAt, 8, true)) {
 		return errRefused
 	}
 	f()

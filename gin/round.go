@@ -1,11 +1,15 @@
 package gin
 
+// A collective call is ⌈log₂ N⌉ rounds. In each, a rank sends one message down a link and receives one
+// from above, both a piece at a time through scratch that was registered when the group was formed.
+
 import (
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 
+	"keel/gin/internal/presence"
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/task"
@@ -38,14 +42,14 @@ func (k callKind) String() string {
 	return fmt.Sprintf("a call of kind %d", uint8(k))
 }
 
-// parcel is what one rank sends another in a round. Its length goes before it.
-type parcel struct {
+// message is what one rank sends another in a round. Its length goes before it.
+type message struct {
 	kind   callKind
 	number uint64
 	blocks [][]byte
 }
 
-func (p *parcel) Code(c *wire.Coder) {
+func (p *message) Code(c *wire.Coder) {
 	wire.Int(c, &p.kind)
 	wire.Int(c, &p.number)
 	wire.List(c, &p.blocks, maxRound, func(b *[]byte, c *wire.Coder) { c.Bytes(b, maxRound) })
@@ -53,7 +57,7 @@ func (p *parcel) Code(c *wire.Coder) {
 
 // call is a collective call in progress.
 type call struct {
-	*Group
+	group  *Group
 	ctx    context.Context
 	kind   callKind
 	number uint64
@@ -64,77 +68,80 @@ type call struct {
 // begin starts a call, which is to be finished even if this fails.
 func (g *Group) begin(ctx context.Context, kind callKind) (*call, error) {
 	g.collective.Lock()
-	return &call{g, ctx, kind, g.calls.Add(1), g.rank}, g.Err()
+	return &call{group: g, ctx: ctx, kind: kind, number: g.calls.Add(1), peer: g.rank}, g.Err()
 }
 
 // finish is the one way out of a call. After an error it releases whatever is still
 // posted, and returns the group's first failure and not one that followed from it.
 func (c *call) finish(err error) error {
-	defer c.collective.Unlock()
+	defer c.group.collective.Unlock()
 	if err == nil {
-		c.finished = c.number
+		c.group.finished = c.number
 		return nil
 	}
-	return fmt.Errorf("%s on %s failed: %w", c.kind, c.Group, c.blame(c.peer, err))
+	return fmt.Errorf("%s on %s failed: %w", c.kind, c.group, c.group.blame(c.peer, err))
 }
 
 // swap sends blocks down a round's link, and returns as many from above.
 func (c *call) swap(round int, blocks [][]byte) ([][]byte, error) {
-	body := wire.Encode(&parcel{c.kind, c.number, blocks})
-	if c.peer = c.rank; len(body) > maxRound {
+	body := wire.Encode(&message{kind: c.kind, number: c.number, blocks: blocks})
+	c.peer = c.group.rank
+	if len(body) > maxRound {
 		return nil, errs.Argument.Errorf("%d bytes in one round; at most %d fit", len(body), maxRound)
 	}
-	ln := &c.links[round]
-	out := outflow{ln: ln, scratch: c.scratch[:pieceSize], left: append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...)}
-	in := inflow{ln: ln, scratch: c.scratch[pieceSize:]}
-	ctx, cancel := c.deadline(c.ctx, round+1)
+	ln := &c.group.links[round]
+	out := outflow{ln: ln, scratch: c.group.scratch[:pieceSize], left: append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...)}
+	in := inflow{ln: ln, scratch: c.group.scratch[pieceSize:]}
+	ctx, cancel := c.group.deadline(c.ctx, round+1)
 	defer cancel()
-	step := c.assisting(ctx, func() (bool, error) { return c.advance(round, &out, &in) })
+	step := c.group.engine.Assisting(ctx, func() (bool, error) { return c.advance(round, &out, &in) })
 	for !out.done() || !in.done() {
-		// Each piece that moves starts the wait afresh, so that a long parcel meets no long pause.
+		// Each piece that moves starts the wait afresh, so that a long message meets no long pause.
 		if err := task.Poll(ctx, step); err != nil {
 			if c.ctx.Err() != nil && errors.Is(err, context.Cause(c.ctx)) {
-				c.peer = c.rank
+				c.peer = c.group.rank
 			}
 			return nil, err
 		}
 	}
-	var p parcel
-	c.peer = c.above(round)
+	var p message
+	c.peer = c.group.above(round)
 	switch err := wire.Decode(in.got[4:], &p); {
 	case err != nil:
 		return nil, errs.Remote.Errorf("its message is damaged: %w", err)
 	case p.kind != c.kind || p.number != c.number || len(p.blocks) != len(blocks):
-		return nil, errs.Usage.Errorf("its call %d is %s, but on rank %d call %d is %s; all ranks must make the same calls in the same order", p.number, p.kind, c.rank, c.number, c.kind)
+		return nil, errs.Usage.Errorf("its call %d is %s, but on rank %d call %d is %s; all ranks must make the same calls in the same order", p.number, p.kind, c.group.rank, c.number, c.kind)
 	}
 	return p.blocks, nil
 }
 
 // advance reports whether a piece has moved.
 func (c *call) advance(round int, out *outflow, in *inflow) (moved bool, err error) {
-	if c.peer = c.above(round); !in.done() {
+	c.peer = c.group.above(round)
+	if !in.done() {
 		if moved, err = in.advance(); err != nil {
 			return false, err
 		}
 	}
 	if !out.done() {
 		sent, err := out.advance()
-		if moved = moved || sent; err != nil || in.done() {
-			c.peer = c.below(round)
+		moved = moved || sent
+		if err != nil || in.done() {
+			c.peer = c.group.below(round)
 			return moved, err
 		}
 	}
 	if moved {
 		return true, nil
 	}
-	if rank, absent := c.presence.Absent(c.number); absent && c.Err() == nil {
+	if rank, absent := c.group.presence.Absent(c.number); absent && c.group.Err() == nil {
 		c.peer = rank
-		return false, gone("without finishing %s", c.kind)
+		return false, presence.Gone("without finishing %s", c.kind)
 	}
-	return false, c.Err()
+	return false, c.group.Err()
 }
 
-// outflow sends a parcel, a piece at a time.
+// outflow sends a message, a piece at a time.
 type outflow struct {
 	ln      *link
 	scratch []byte
@@ -155,12 +162,14 @@ func (f *outflow) advance() (moved bool, err error) {
 		}
 	}
 	if moved, err = f.request.Test(nil); moved {
-		f.left, f.filled, f.request = f.left[f.filled:], 0, nil
+		f.left = f.left[f.filled:]
+		f.filled = 0
+		f.request = nil
 	}
 	return moved, err
 }
 
-// inflow receives a parcel.
+// inflow receives a message.
 type inflow struct {
 	ln      *link
 	scratch []byte
@@ -181,7 +190,9 @@ func (f *inflow) advance() (moved bool, err error) {
 	if moved, err = f.request.Test(size[:]); !moved {
 		return false, err
 	}
-	if f.got, f.request = append(f.got, f.scratch[:size[0]]...), nil; len(f.got) < 4 || f.size() > maxRound {
+	f.got = append(f.got, f.scratch[:size[0]]...)
+	f.request = nil
+	if len(f.got) < 4 || f.size() > maxRound {
 		return false, errs.Remote.Errorf("its message is damaged")
 	}
 	return true, nil

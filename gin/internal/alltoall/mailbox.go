@@ -1,0 +1,266 @@
+// Package alltoall exchanges a block between every two ranks, by one-sided operations.
+//
+// An exchange needs no collective step. Each rank has a mailbox with a slot for every peer, and each pair goes its own pace:
+//
+//  1. A rank puts a descriptor into its slot at the peer. It names the block that the peer is to access, and says "ready".
+//  2. On finding the peer's descriptor, it moves the block: it puts its own, or gets the peer's.
+//  3. It sends a notice that it is done. A put's notice rides with the data.
+//  4. It has finished with the peer when it has sent its notice and got the peer's.
+//
+// A rank that cancels says so instead of, or after, its notice. It need not wait for a
+// peer that has not started, since that one will see the cancellation first. To find
+// out, it reads the peer's started word once the cancellation has landed.
+//
+// Exchanges are numbered, and run one at a time. "Ready", "done" and "cancelled" are counters that
+// signals bring up to the exchange's number, so nothing is reset between two exchanges.
+package alltoall
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"keel/gin/internal/engine"
+	"keel/internal/clock"
+	"keel/internal/cmem"
+	"keel/internal/datapath"
+	"keel/internal/errs"
+	"keel/internal/mem"
+)
+
+// Group is the ranks that exchange.
+type Group interface {
+	engine.Group
+	// Blame fails the group for an error in dealing with a rank, and finds whose fault it is.
+	Blame(rank int, err error) error
+	// Left reports whether a rank has left, and what it sent before has had time to arrive.
+	Left(rank int) bool
+}
+
+// descriptor is a rank's side of one exchange with one peer.
+type descriptor struct {
+	// block is the one that the peer accesses.
+	block datapath.Remote
+	// These let the peer check that the two agree.
+	sendSize, receiveSize uint64
+	algorithm             uint64
+}
+
+// counter is one of a slot's words that hold the number of the latest exchange to get that far.
+type counter int
+
+const (
+	ready counter = iota
+	done
+	cancelled
+	counters
+)
+
+// slot is where one peer writes, and where what is sent to it lies.
+type slot struct {
+	counters [counters]atomic.Uint64
+	in, out  descriptor
+	// started is this rank's own, in its own slot. peerStarted is the peer's, as last read.
+	started, peerStarted atomic.Uint64
+}
+
+// field is a part of every slot.
+type field struct{ offset, size uintptr }
+
+const slotSize = int(unsafe.Sizeof(slot{}))
+
+var (
+	inField          = field{unsafe.Offsetof(slot{}.in), unsafe.Sizeof(descriptor{})}
+	outField         = field{unsafe.Offsetof(slot{}.out), unsafe.Sizeof(descriptor{})}
+	startedField     = field{unsafe.Offsetof(slot{}.started), counterSize}
+	peerStartedField = field{unsafe.Offsetof(slot{}.peerStarted), counterSize}
+)
+
+const counterSize = unsafe.Sizeof(atomic.Uint64{})
+
+// exchange is one start of a plan.
+type exchange struct {
+	plan             *Plan
+	number           uint64
+	begun, cancelled bool
+	// done says that the buffers are free. A cancelled exchange may still have peers to tell.
+	done bool
+	err  error
+}
+
+// fail keeps the first error.
+func (x *exchange) fail(err error) {
+	if x.err == nil {
+		x.err = err
+	}
+}
+
+// stage is how far an exchange has got.
+type stage struct {
+	exchange   *exchange
+	unfinished int
+}
+
+// Mailbox runs a context's exchanges. Its creator closes it, after the queue.
+type Mailbox struct {
+	group      Group
+	queue      *engine.Queue
+	rank, size int
+	// window holds the slots, by rank.
+	window *engine.Window
+	slots  []slot
+	// blocks has, as each peer's part, the block that its descriptor names.
+	blocks *engine.Window
+	// busy says that there are exchanges. It is written with the queue's lock.
+	busy atomic.Bool
+
+	// The queue's lock guards the rest.
+	exchanges []*exchange // the first is the one in progress
+	started   uint64
+	// raised is what this rank has made of each peer's counters.
+	raised [][counters]uint64
+
+	// These are of the exchange in progress.
+	pairs      []pair // by rank
+	unfinished []int  // the peers that it has not finished with
+	moving     int    // blocks
+	// stalled times an exchange that goes on in a group that has failed.
+	stalled clock.Unchanged[stage]
+}
+
+// Open returns a queue's mailbox. It is collective.
+func Open(ctx context.Context, g Group, q *engine.Queue) (*Mailbox, error) {
+	e := q.Engine()
+	m := &Mailbox{
+		group: g, queue: q, rank: e.Rank, size: e.Size,
+		slots: make([]slot, e.Size), raised: make([][counters]uint64, e.Size), pairs: make([]pair, e.Size),
+	}
+	var own *engine.Window
+	var err error
+	if m.blocks, err = e.Pin(nil, mem.Access{Reach: mem.Private}); err == nil {
+		own, err = e.Pin(unsafe.Slice(&cmem.BytesOf(&m.slots[0])[0], e.Size*slotSize), mem.Access{Reach: mem.Window, Strict: true})
+	}
+	if m.window, err = e.Share(ctx, own, err); err != nil {
+		return nil, errs.Join(err, m.Close())
+	}
+	q.Attach(m)
+	return m, nil
+}
+
+// Close releases the mailbox.
+func (m *Mailbox) Close() (err error) {
+	for _, w := range [...]*engine.Window{m.window, m.blocks} {
+		if w != nil {
+			err = errs.Join(err, w.Close())
+		}
+	}
+	return err
+}
+
+// Busy reports whether some peer needs this rank to advance.
+func (m *Mailbox) Busy() bool { return m.busy.Load() }
+
+// Awaited returns a rank that the exchange in progress is waiting for.
+func (m *Mailbox) Awaited() int {
+	m.queue.Lock()
+	defer m.queue.Unlock()
+	if len(m.unfinished) == 0 {
+		return m.rank
+	}
+	return m.unfinished[0]
+}
+
+// Everything below needs the queue's lock, and a queue that is open.
+
+// start queues an exchange, which with an error only tells the peers that it is off.
+func (m *Mailbox) start(p *Plan, refused error) *exchange {
+	m.started++
+	x := &exchange{plan: p, number: m.started, cancelled: refused != nil, done: refused != nil, err: refused}
+	m.exchanges = append(m.exchanges, x)
+	m.busy.Store(true)
+	m.Advance()
+	return x
+}
+
+// Advance implements [engine.Protocol].
+func (m *Mailbox) Advance() {
+	for len(m.exchanges) > 0 {
+		x := m.exchanges[0]
+		if !x.begun {
+			m.begin(x)
+		}
+		failure := m.cutOff(x)
+		left := m.unfinished[:0]
+		for _, peer := range m.unfinished {
+			if !m.step(x, peer, failure) {
+				left = append(left, peer)
+			}
+		}
+		m.unfinished = left
+		if len(left) > 0 {
+			return
+		}
+		x.done = true
+		m.exchanges[0] = nil
+		m.exchanges = m.exchanges[1:]
+		m.busy.Store(len(m.exchanges) > 0)
+	}
+}
+
+func (m *Mailbox) begin(x *exchange) {
+	x.begun = true
+	m.moving = 0
+	m.slots[m.rank].started.Store(x.number)
+	// Each rank starts with another peer, so that they do not all pick on one.
+	for i := 1; i < m.size; i++ {
+		peer := (m.rank + i) % m.size
+		m.pairs[peer] = pair{}
+		m.unfinished = append(m.unfinished, peer)
+		if !x.cancelled {
+			m.sendDescriptor(x, peer)
+		}
+	}
+	if !x.cancelled {
+		copy(x.plan.receive.block(m.rank), x.plan.send.block(m.rank))
+	}
+}
+
+// cutOff returns the group's failure if that ends the exchange with all its peers. A
+// rank that died after doing its part need not spoil it. But the others may have given
+// it up, and cannot say so, so it goes on only while it keeps finishing with peers.
+func (m *Mailbox) cutOff(x *exchange) error {
+	const patience = 200 * time.Millisecond
+	failure := m.group.Err()
+	if failure == nil {
+		return nil
+	}
+	culprit, _ := errors.AsType[*engine.RankError](failure)
+	if culprit == nil || culprit.Rank == m.rank || x.err != nil || m.stalled.Observe(stage{exchange: x, unfinished: len(m.unfinished)}) >= patience {
+		return failure
+	}
+	return nil
+}
+
+// span returns a field of a rank's slot.
+func (m *Mailbox) span(rank int, f field) engine.Span {
+	return m.window.Span(rank*slotSize+int(f.offset), int(f.size))
+}
+
+// post starts an operation for the exchange with its rank.
+func (m *Mailbox) post(o engine.Operation) {
+	p := &m.pairs[o.Rank]
+	p.pending++
+	if err := m.queue.Post(&o, p); err != nil {
+		p.Finished(o.Kind, o.Rank, fmt.Errorf("exchanging with rank %d: %w", o.Rank, err))
+	}
+}
+
+// raise brings a counter at the peer up to the exchange's number, behind a put that may be empty.
+func (m *Mailbox) raise(x *exchange, peer int, c counter, to, from engine.Span) {
+	word := m.window.Word(m.rank*slotSize + int(c)*int(counterSize))
+	m.post(engine.PutSignal(peer, to, from, word, x.number-m.raised[peer][c]))
+	m.raised[peer][c] = x.number
+}

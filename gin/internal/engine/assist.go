@@ -1,0 +1,126 @@
+package engine
+
+// What a queue has posted must not depend on its caller's next call on it. An operation
+// may be waiting for a batch, or for room that only polling frees, while its caller is in
+// a barrier with the very rank that needs it. So two others advance a queue:
+//
+//   - Every call that waits advances the engine's other queues, with their protocols.
+//   - A goroutine advances the operations of a queue whose caller is busy elsewhere.
+//
+// Neither runs a user's callback.
+
+import (
+	"context"
+	"slices"
+	"time"
+)
+
+// The goroutine's pause doubles while it finds nothing to move.
+const shortestPause, longestPause = time.Millisecond, 8 * time.Millisecond
+
+// openQueues returns a list that is never changed.
+func (e *Engine) openQueues() []*Queue {
+	if list := e.queues.Load(); list != nil {
+		return *list
+	}
+	return nil
+}
+
+// addQueue needs e.mu, and is for a constructor. The first queue starts the goroutine.
+func (e *Engine) addQueue(q *Queue) {
+	if e.queues.Load() == nil {
+		e.tasks.Go(e.advanceUnattended)
+	}
+	e.queues.Store(new(append(slices.Clone(e.openQueues()), q)))
+}
+
+func (e *Engine) removeQueue(q *Queue) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if i := slices.Index(e.openQueues(), q); i >= 0 {
+		e.queues.Store(new(slices.Delete(slices.Clone(e.openQueues()), i, i+1)))
+	}
+}
+
+// Wait repeats check, which is to advance the queue, until it reports done or fails, or ctx ends.
+func (q *Queue) Wait(ctx context.Context, check func() (done bool, err error)) error {
+	q.waiters.Add(1)
+	defer q.waiters.Add(-1)
+	return q.engine.spin(ctx, q.engine.Assisting(ctx, check))
+}
+
+// Assisting returns check for a wait, which also advances the queues that nobody waits on.
+func (e *Engine) Assisting(ctx context.Context, check func() (bool, error)) func() (bool, error) {
+	return func() (bool, error) {
+		done, err := check()
+		if done || err != nil || ctx.Err() != nil {
+			return done, err
+		}
+		for _, q := range e.openQueues() {
+			if q.waiters.Load() == 0 && (q.operating.Load() || q.protocolBusy()) {
+				q.ifFree(func() { q.advanceAll() })
+			}
+		}
+		return false, nil
+	}
+}
+
+func (q *Queue) protocolBusy() bool {
+	p := q.protocol.Load()
+	return p != nil && (*p).Busy()
+}
+
+// ifFree runs f with the lock, unless that is taken or the queue is closed.
+func (q *Queue) ifFree(f func()) {
+	if !q.mu.TryLock() {
+		return
+	}
+	defer q.mu.Unlock()
+	if !q.Closed() {
+		f()
+	}
+}
+
+// advanceUnattended runs until the engine is closed, and sleeps while nothing is under way.
+func (e *Engine) advanceUnattended() {
+	timer := time.NewTimer(shortestPause)
+	defer timer.Stop()
+	for pause := shortestPause; ; timer.Reset(pause) {
+		select {
+		case <-timer.C:
+		case <-e.open.Done():
+			return
+		}
+		moved, unfinished := e.advanceOnce()
+		switch {
+		case moved:
+			pause = 0
+		case unfinished:
+			pause = min(max(2*pause, shortestPause), longestPause)
+		default:
+			// Pausing after the signal keeps a stream of short operations from waking this for each.
+			pause = shortestPause
+			select {
+			case <-e.posted:
+			case <-e.open.Done():
+			}
+		}
+	}
+}
+
+// advanceOnce leaves out the queues whose callers have advanced them since the last time.
+func (e *Engine) advanceOnce() (moved, unfinished bool) {
+	for _, q := range e.openQueues() {
+		if !q.operating.Load() {
+			continue
+		}
+		unfinished = true
+		q.ifFree(func() {
+			if !q.attended && q.advanceOperations() {
+				moved = true
+			}
+			q.attended = false
+		})
+	}
+	return moved, unfinished
+}

@@ -1,0 +1,65 @@
+package engine
+
+import (
+	"context"
+
+	"keel/internal/core"
+	"keel/internal/datapath"
+	"keel/internal/mem"
+	"keel/internal/wire"
+)
+
+// Domain is a transport's part of a group.
+type Domain interface {
+	// Expose readies a region for operations, and puts its keys in w and in own. Once withdraw
+	// has returned and the region is closed, no peer reaches the memory.
+	Expose(r *mem.Region, w *datapath.Window, own *datapath.Remote) (withdraw func(), err error)
+	// NewContext builds the local side of the lanes that have a peer.
+	NewContext(s *Spec) (Context, error)
+}
+
+// Context is a transport's part of a context. Its constructor sets the anchor's Handler or OnFault.
+type Context interface {
+	// Offer returns what a peer needs in order to connect.
+	Offer(peer int) wire.Message
+	// Connect takes a peer's offer.
+	Connect(ctx context.Context, peer int, offer []byte) error
+	// Prove tries the lanes, once every rank has connected.
+	Prove(ctx context.Context) error
+	// Route names both ends of the way to a peer.
+	Route(peer int) (nic, peerNIC string)
+	// Halt stops the lane at a position, and fails it with err. A harmless error is one that the
+	// caller has brought on itself. Halt may block, and so must not be given the owner word.
+	Halt(lane int, err error, harmless bool)
+	// Shun keeps a peer, whose lanes are halted, from this rank's memory.
+	Shun(peer int)
+	// Close waits for no peer.
+	Close() error
+}
+
+// Spec describes a context.
+type Spec struct {
+	*core.Instance
+	Device               *core.Device
+	Data                 *datapath.Context
+	Rank, Ranks, Indices int
+	// Ordinal counts the indices of the group's earlier contexts.
+	Ordinal      int
+	TrafficClass int
+}
+
+// Position returns that of the lane of an index to a peer.
+func (s *Spec) Position(index, peer int) int { return index*s.Ranks + peer }
+
+// FlushLane returns the position of the lane for a member NIC's flushes. Those follow all others.
+func (s *Spec) FlushLane(member int) int { return s.Indices*s.Ranks + member }
+
+// Lane returns the lane of an index to a peer.
+func (s *Spec) Lane(index, peer int) *datapath.RMALane { return &s.Data.Lanes[s.Position(index, peer)] }
+
+// Locked runs f with the owner word.
+func (s *Spec) Locked(f func()) {
+	s.Data.Lock()
+	defer s.Data.Unlock()
+	f()
+}
