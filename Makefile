@@ -69,7 +69,7 @@ test: all ## every test that needs only Go, gcc and make, the longest at a small
 	$(RACE_TEST) -short ./...
 
 test-long: all ## in full, the packages of which test runs less
-	$(RACE_TEST) $(sort $(dir $(shell grep -rlE --include='*_test.go' 'testing\.Short\(|seed\.Sample\(' .)))
+	$(RACE_TEST) $(sort $(dir $(shell grep -rlE --include='*_test.go' 'testing\.Short\b|seed\.Sample\b' .)))
 
 test-python: deps ## the library in a Python process, and the GPU scripts' own tests
 	$(call test_only,python)
