@@ -22,6 +22,8 @@ const (
 	unknownSpeed = 10000
 	socketComms  = 65536
 	maxMessage   = 1<<31 - 1 // test reports sizes as an int
+	// ncclMessage is the most that NCCL sends at once, whatever a port takes. The data path splits it if need be.
+	ncclMessage = 1 << 30
 )
 
 // Device is what NCCL knows by an index: a port, fused ports, or an interface.
@@ -52,7 +54,7 @@ func nicDevices(nics []*fabric.NIC) (devices []*Device) {
 		c := n.Carrier
 		devices = append(devices, &Device{
 			Name: n.Name, PCIPath: n.PCIPath, GUID: n.Device.GUID, Speed: n.Port.Speed, Port: port, Rail: n.Rail, Plane: n.Plane,
-			MaxComms: c.Device.MaxQPs, MaxRecvs: datapath.MaxGroup, MaxMessage: int(min(c.Port.MaxMessage, maxMessage)),
+			MaxComms: c.Device.MaxQPs, MaxRecvs: datapath.MaxGroup, MaxMessage: int(min(max(c.Port.MaxMessage, ncclMessage), maxMessage)),
 			PeerMemory: c.PeerMemory, DMABuf: c.DMABuf, Members: []int{index}, NICs: []*fabric.NIC{c},
 		})
 	}

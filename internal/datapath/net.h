@@ -68,6 +68,7 @@ struct keel_group {
   uint64_t lanes;               // owner: a bit for each that is yet to complete; a submitted group is finished at 0
   struct keel_message *first;   // caller
   uint32_t position;            // caller: of its first buffer
+  uint32_t largest;             // caller: the size of its largest buffer
   uint8_t width;                // caller
   uint8_t first_lane, stripes;  // owner: the sender's checked copy of what the credit says
 };
@@ -92,7 +93,7 @@ struct keel_loopback {
 
 // Work requests that are outstanding, outside any group. The owner raises a counter when it posts one
 // whose id is the counter's address, and the completion lowers it.
-enum keel_counter { KEEL_CREDIT_WRITES, KEEL_PROBES, KEEL_MARKERS, KEEL_COUNTERS };
+enum keel_counter { KEEL_CREDIT_WRITES, KEEL_PROBES, KEEL_MARKERS, KEEL_PIECES, KEEL_COUNTERS };
 
 // Its address is NCCL's comm.
 struct keel_net {
@@ -120,6 +121,8 @@ struct keel_net {
 
   uint32_t nlanes;         // set-up
   uint32_t stripes;        // set-up: how many lanes the receiver gives each group
+  uint32_t max_piece;      // set-up: the most that the path's ports take in one write
+  uint32_t pieces_sent;    // owner: of each share of the first group that is not submitted
   uint32_t turn;           // owner: the first of those for the next group
   uint32_t credit_writes;  // owner: since the path was attached
   uint32_t counters[KEEL_COUNTERS];  // owner, with STORE for Go's waits
@@ -232,6 +235,7 @@ static inline int post_group(struct keel_net *c, struct keel_message **members, 
   struct keel_group *g = group_at(c, c->posted);
   g->first = members[0];
   g->position = c->position;
+  g->largest = (uint32_t)largest;
   g->width = (uint8_t)width;
   c->position += width;
   STORE(c->posted, c->posted + 1);

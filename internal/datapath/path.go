@@ -4,6 +4,7 @@ package datapath
 import "C"
 
 import (
+	"math"
 	"unsafe"
 
 	"keel/internal/cmem"
@@ -43,13 +44,25 @@ type Lane struct {
 	LKey, RKey uint32
 	// AdaptiveAbove is the size above which a write may be routed packet by packet.
 	AdaptiveAbove uint32
+	// MaxWrite is the most that both ports take in one work request. Larger messages are split.
+	MaxWrite uint32
 }
 
 // Attach replaces the path, whose old queue pairs must be drained, and resumes submitting. There
 // is one CQ for each pair of NICs, and a receiver stripes each group over so many lanes.
 func (n *Net) Attach(cqs []*verbs.CQ, lanes []Lane, stripes int) {
 	c := n.c
+	// Like stripes, pieces keep each line of LL128 whole.
+	const line = 128
+	piece := uint32(math.MaxUint32)
+	for _, l := range lanes {
+		piece = min(piece, max(l.MaxWrite&^(line-1), line))
+	}
+	c.max_piece = C.uint32_t(piece)
+	c.pieces_sent = 0
 	for i, l := range lanes {
+		// A message that is split also ends with a write of its own.
+		l.AdaptiveAbove = min(l.AdaptiveAbove, piece)
 		c.lanes[i] = C.struct_keel_net_lane{
 			qp: rawQP(l.QP), pair: C.uint32_t(l.Pair), max_inline: C.uint32_t(l.QP.MaxInline), adaptive_above: C.uint32_t(l.AdaptiveAbove),
 			peer_rings: C.uint64_t(l.PeerRings), lkey: C.uint32_t(l.LKey), rkey: C.uint32_t(l.RKey),
@@ -110,7 +123,12 @@ func (n *Net) Resend(credits []byte) {
 // SendOf returns the first buffer of the unfinished group that a work request served, or nil.
 func (n *Net) SendOf(id uint64) *Message {
 	seq, done := uint32(id>>32), n.Done()
-	if id&C.KEEL_ID_MASK != C.KEEL_ID_SEND || seq-done >= n.Posted()-done {
+	if id == n.Pieces().ID() {
+		seq = n.Submitted()
+	} else if id&C.KEEL_ID_MASK != C.KEEL_ID_SEND {
+		return nil
+	}
+	if seq-done >= n.Posted()-done {
 		return nil
 	}
 	return n.Group(seq).First()
@@ -127,6 +145,9 @@ func (n *Net) Probes() *Counter { return (*Counter)(&n.c.counters[C.KEEL_PROBES]
 
 // Markers counts the requests that show when a queue has been drained.
 func (n *Net) Markers() *Counter { return (*Counter)(&n.c.counters[C.KEEL_MARKERS]) }
+
+// Pieces counts the lanes that are writing a leading piece of the first group which is not submitted.
+func (n *Net) Pieces() *Counter { return (*Counter)(&n.c.counters[C.KEEL_PIECES]) }
 
 // ID returns the id for a work request.
 func (c *Counter) ID() uint64 { return uint64(cmem.AddrOf(c)) }

@@ -6,6 +6,7 @@
 //  4. The group is submitted at once, or with others at the next test: see post_group.
 //  5. keel_post_sends builds one chain of writes for each lane that the waiting groups use, and posts it.
 //     A group's last write on a lane has an immediate, which completes the receive. Only a chain's last write is signalled.
+//     A message that is more than a port takes in one write goes in pieces, all but the last ahead of its group.
 //
 // complete.c goes on from there. On TCP there are no credits, and Go does step 5.
 #include <stddef.h>
@@ -122,18 +123,39 @@ static void write_completion(struct keel_net *c, const struct keel_net_lane *lan
   if (size > 0 && size <= lane->max_inline) w->wr.send_flags = IBV_SEND_INLINE;
 }
 
-// Builds a lane's share of any group from w on, and returns the request behind the last.
+// The bytes of a message that one stripe carries.
+struct share {
+  uint32_t offset, size;
+};
+
+static inline uint32_t stripe_of(const struct keel_net *c, const struct keel_group *g, uint32_t lane) {
+  return lane >= g->first_lane ? lane - g->first_lane : lane + c->nlanes - g->first_lane;
+}
+
+static inline struct share share_of(const struct keel_group *g, const struct keel_message *m, uint32_t stripe) {
+  uint32_t size = g->stripes == 1 ? m->size : ((m->size + g->stripes - 1) / g->stripes + STRIPE_UNIT - 1) & -STRIPE_UNIT;
+  uint32_t offset = stripe * size;
+  if (offset >= m->size) return (struct share){0};
+  return (struct share){offset, size < m->size - offset ? size : m->size - offset};
+}
+
+// How many whole pieces of a share go ahead of its last, which is never empty.
+static inline uint32_t leading_pieces(const struct keel_net *c, struct share s) {
+  return RARELY(s.size > c->max_piece) ? (s.size - 1) / c->max_piece : 0;
+}
+
+// Builds what is left of a lane's share of any group from w on, and returns the request behind the last.
 APART struct keel_wr *write_share(struct keel_net *c, uint32_t index, struct keel_wr *w, uint64_t id, const struct keel_group *g) {
   const struct keel_net_lane *lane = &c->lanes[index];
-  uint32_t stripe = index >= g->first_lane ? index - g->first_lane : index + c->nlanes - g->first_lane;
+  uint32_t stripe = stripe_of(c, g, index);
   enum ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;
   uint32_t position = g->position;
   for (const struct keel_message *m = g->first; m; m = next_of(m), position++) {
-    uint32_t share = g->stripes == 1 ? m->size : ((m->size + g->stripes - 1) / g->stripes + STRIPE_UNIT - 1) & -STRIPE_UNIT;
-    uint32_t offset = stripe * share;
-    if (offset >= m->size) continue;
+    struct share s = share_of(g, m, stripe);
+    if (!s.size) continue;
+    uint32_t sent = leading_pieces(c, s) * c->max_piece;
     if (ends_with_data(lane, g)) opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
-    write_piece(lane, w++, opcode, id, m, credit_at(c, position), offset, share < m->size - offset ? share : m->size - offset);
+    write_piece(lane, w++, opcode, id, m, credit_at(c, position), s.offset + sent, s.size - sent);
   }
   if (opcode != IBV_WR_RDMA_WRITE_WITH_IMM) write_completion(c, lane, w++, id, g, stripe);
   return w;
@@ -185,11 +207,41 @@ INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
   return true;
 }
 
+// Posts the next leading piece of each of a group's shares, and reports whether none was left. A send queue has
+// room for one write of each buffer, so the pieces before must have completed. Later groups wait meanwhile.
+APART bool post_leading_pieces(struct keel_net *c, const struct keel_group *g) {
+  uint32_t *outstanding = &c->counters[KEEL_PIECES];
+  if (*outstanding) return false;
+  for (uint64_t lanes = g->lanes; lanes; lanes &= lanes - 1) {
+    uint32_t index = (uint32_t)__builtin_ctzll(lanes);
+    const struct keel_net_lane *lane = &c->lanes[index];
+    struct keel_wr chain[KEEL_GROUP];
+    struct keel_wr *w = chain;
+    uint32_t position = g->position;
+    for (const struct keel_message *m = g->first; m; m = next_of(m), position++) {
+      struct share s = share_of(g, m, stripe_of(c, g, index));
+      if (c->pieces_sent >= leading_pieces(c, s)) continue;
+      uint32_t offset = s.offset + c->pieces_sent * c->max_piece;
+      write_piece(lane, w++, IBV_WR_RDMA_WRITE, (uintptr_t)outstanding, m, credit_at(c, position), offset, c->max_piece);
+    }
+    if (w == chain) continue;
+    STORE(*outstanding, *outstanding + 1);
+    if (!post_signalled(c, lane, chain, w)) return false;
+  }
+  c->pieces_sent = *outstanding ? c->pieces_sent + 1 : 0;
+  return !*outstanding;
+}
+
 void keel_post_sends(struct keel_net *c) {
   uint32_t first = c->submitted;
   uint32_t end = first;
   uint64_t used = 0;
-  for (uint32_t posted = LOAD(c->posted); end != posted && assign_lanes(c, group_at(c, end)); end++) used |= group_at(c, end)->lanes;
+  for (uint32_t posted = LOAD(c->posted); end != posted && assign_lanes(c, group_at(c, end)); end++) {
+    const struct keel_group *g = group_at(c, end);
+    // Pieces must not overtake the groups before them, so those leave first, and the next call goes on.
+    if (RARELY(g->largest > c->max_piece) && (end != first || !post_leading_pieces(c, g))) break;
+    used |= g->lanes;
+  }
   STORE(c->submitted, end);
   for (; used; used &= used - 1) post_lane(c, (uint32_t)__builtin_ctzll(used), first, end);
 }

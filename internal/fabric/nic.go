@@ -16,6 +16,9 @@ import (
 // MaxBackOff is how often the delay before returning to a port may double.
 const MaxBackOff = 6
 
+// unknownMaxMessage stands for a port's largest message where its driver reports 0. MANA's did, and later ones say this.
+const unknownMaxMessage = 16 << 20
+
 // NIC is one port of a device.
 type NIC struct {
 	// Index is its place in [Fabric.NICs].
@@ -151,7 +154,7 @@ func (n *NIC) lookUp() (verbs.Port, error) {
 			return port, fmt.Errorf("%w; check NCCL_IB_PKEY_VALUE", err)
 		}
 	}
-	n.address = &Address{n.Name, port.Link, port.LID, gid, uint16(port.MTU), uint8(max(n.Device.MaxReads, 1)), port.NeedsGRH, port.MaxMessage}
+	n.address = &Address{n.Name, port.Link, port.LID, gid, uint16(port.MTU), uint8(max(n.Device.MaxReads, 1)), port.NeedsGRH, cmp.Or(port.MaxMessage, unknownMaxMessage)}
 	return port, nil
 }
 

@@ -250,19 +250,6 @@ func TestTrafficClassOfTheCommunicator(t *testing.T) {
 	})
 }
 
-func TestMessageBeyondThePortLimit(t *testing.T) {
-	port := simnic.Port{MaxMessage: 1 << 16}
-	on{newest: true, simulated: true, rig: hardware(ports(port, port))}.net(t, func(s suite) {
-		link := s.Link(s.table)
-		limit := int(must(link.Send.Plugin.Properties(0))(s).MaxP2P)
-		s.assert(limit == 1<<16, "maxP2pBytes is %d", limit)
-		link.Prove(limit)
-		from, to := link.Send.Memory(limit+1, harness.Host), link.Recv.Memory(limit+1, harness.Host)
-		s.fails(errorOf(link.Transfer(from.Span, to.Span)), harness.InvalidArgument)
-		s.warnedOnce("65537", "65536")
-	})
-}
-
 func TestFatalDeviceEvent(t *testing.T) {
 	on{newest: true, simulated: true, rig: settings("NCCL_KEEL_RECOVERY_TIMEOUT=0")}.net(t, func(s suite) {
 		link := s.Link(s.table)

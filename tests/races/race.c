@@ -133,7 +133,7 @@ static bool test_message(void *request) {
 static void prepare_net(enum keel_kind kind, bool software) {
   net = (struct keel_net){.head = {.software = software, .ncqs = !software, .cqs = {&cq}},
                           .rings = software ? NULL : &rings, .kind = kind, .max_width = KEEL_GROUP, .max_size = SIZE,
-                          .nlanes = 1, .stripes = 1, .lanes = {{.qp = &qp, .adaptive_above = SIZE}}};
+                          .nlanes = 1, .stripes = 1, .max_piece = SIZE, .lanes = {{.qp = &qp, .adaptive_above = SIZE}}};
   region.addr = (uintptr_t)buffer;
   for (int i = 0; i < KEEL_CREDITS; i++) add_free(&net.head, &net.messages[i].r);
   for (int i = 0; i < KEEL_CREDITS + KEEL_GROUP; i++) rings.sizes[i] = SIZE;

@@ -85,7 +85,7 @@ func (l *link) near(nic *fabric.NIC) bool {
 // spares returns the other NICs that could take over, the nearest first.
 func (l *link) spares(gpu bool) []*fabric.NIC {
 	spares := slices.DeleteFunc(slices.Clone(l.Fabric.NICs), func(nic *fabric.NIC) bool {
-		return slices.Contains(l.Device.NICs, nic) || int(nic.Port.MaxMessage) < l.Device.MaxMessage || gpu && !l.near(nic)
+		return slices.Contains(l.Device.NICs, nic) || gpu && !l.near(nic)
 	})
 	home := l.Device.NICs[0]
 	slices.SortStableFunc(spares, func(a, b *fabric.NIC) int { return cmp.Compare(home.Distance(a), home.Distance(b)) })

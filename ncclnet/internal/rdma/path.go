@@ -203,6 +203,7 @@ func (ps path) lanes(ib *settings.IB) (lanes []datapath.Lane) {
 	for q := range ps[0].qps {
 		for i, p := range ps {
 			lane := datapath.Lane{QP: p.qps[q].QP, Pair: i, PeerRings: p.peer.Block, LKey: p.block.LKey, RKey: p.peer.Key, AdaptiveAbove: math.MaxUint32}
+			lane.MaxWrite = min(p.address.MaxMessage, p.peer.Address.MaxMessage)
 			if ib.AdaptiveRouting == 1 || ib.AdaptiveRouting < 0 && p.address.Link == verbs.InfiniBand {
 				lane.AdaptiveAbove = uint32(min(ib.AdaptiveThreshold, math.MaxUint32))
 			}
