@@ -107,7 +107,8 @@ func run(args []string) int {
 	case errors.Is(err, ui.ErrReported):
 		return failed
 	}
-	switch out.Warnf("%v", err); {
+	out.Warnf("%v", err)
+	switch {
 	case errors.As(err, new(ui.UsageError)), errors.Is(err, ncclnet.ErrArgument):
 		return misused
 	case errors.Is(err, watch.ErrNoProcess):

@@ -42,7 +42,8 @@ func (s *size) Decode(c *kong.DecodeContext) error {
 		}
 	}
 	n, err := strconv.ParseFloat(number, 64)
-	if n *= unit; err != nil || !(n >= 1 && n <= 1<<40) {
+	n *= unit
+	if err != nil || !(n >= 1 && n <= 1<<40) {
 		return fmt.Errorf("%q is not a size from 1 to 1024G, such as 8, 64K or 128M", text)
 	}
 	*s = size(n)

@@ -40,7 +40,8 @@ type figures struct {
 
 func (r *report) add(next row) {
 	r.Rows = append(r.Rows, next)
-	if r.Wrong += next.OutOfPlace.Wrong; next.InPlace != nil {
+	r.Wrong += next.OutOfPlace.Wrong
+	if next.InPlace != nil {
 		r.Wrong += next.InPlace.Wrong
 	}
 }
@@ -89,8 +90,11 @@ func (r *report) printRow(out *ui.Output, next row) {
 func (r *report) printFooter(out *ui.Output) {
 	var sum, n float64
 	for _, next := range r.Rows {
-		if sum, n = sum+next.OutOfPlace.BusBW, n+1; next.InPlace != nil {
-			sum, n = sum+next.InPlace.BusBW, n+1
+		sum += next.OutOfPlace.BusBW
+		n++
+		if next.InPlace != nil {
+			sum += next.InPlace.BusBW
+			n++
 		}
 	}
 	verdict := "0 OK"

@@ -81,7 +81,8 @@ func (c *Command) sweep(ctx context.Context, g *gin.Group, config gin.Config, ou
 		if err != nil {
 			return fmt.Errorf("%s of %d bytes: %w", c.Operation, count*elementSize, err)
 		}
-		if report.add(row); leads && !out.JSON {
+		report.add(row)
+		if leads && !out.JSON {
 			report.printRow(out, row)
 		}
 	}

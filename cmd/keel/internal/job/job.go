@@ -30,7 +30,8 @@ func Launched(ctx context.Context, c gin.Config, out *ui.Output, patience time.D
 		}
 	})
 	g, err := gin.Join(ctx, c)
-	if notice.Stop(); err != nil {
+	notice.Stop()
+	if err != nil {
 		return err
 	}
 	return errs.Join(f(ctx, g), g.Close())
