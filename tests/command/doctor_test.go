@@ -199,7 +199,30 @@ func TestDoctorKeepsALargeMatrixSmall(t *testing.T) {
 	AllExit(1, ranks...).Says("the 16 of 17 hosts with the most failures", "MTU 16 0 1 2", "13 14 16 ", "fails on 32 of 272 paths, all to or from", "one transport")
 }
 
+func TestDoctorComparesWhatNCCLsRanksMustShare(t *testing.T) {
+	ranks := Ranks(t, 2, "doctor", "NCCL_NET_PLUGIN="+Plugin(t))
+	ranks[0].Env = append(ranks[0].Env, "NCCL_ALGO=Ring", "NCCL_BUFFSIZE=0x100000", "NCCL_DEBUG=INFO", "NCCL_TOPO_FILE=a")
+	ranks[1].Env = append(ranks[1].Env, "NCCL_ALGO=ring", "NCCL_BUFFSIZE=1048576", "NCCL_PROTO=LL", "NCCL_NET_PLUGIN=")
+	p := AllExit(1, ranks...).Says("differ in NCCL_PROTO: unset on", "error every job would fail, because NCCL would not load Keel on", "(rank 1), and would")
+	if n := strings.Count(p.Out.String(), "differ in"); n != 1 {
+		t.Errorf("want one difference from %s", p)
+	}
+}
+
+func TestDoctorTriesOnlySomePeersOfALargeCluster(t *testing.T) {
+	if d := diagnose(t, AllExit(0, Ranks(t, 5, "doctor --json --peers 2")...), 0); len(d.Paths) != 5*2 {
+		t.Errorf("got %d paths", len(d.Paths))
+	}
+}
+
+func TestDoctorGoesOnWithoutAMissingHost(t *testing.T) {
+	t.Parallel()
+	ranks := Ranks(t, 3, "doctor --wait 5s")
+	AllExit(1, ranks[0], ranks[2]).Says("1 host of 3 could not confer", "rank 1 had not reached", "MTU 0 2", "65536 ok ok 2 ")
+}
+
 func TestDoctorWithoutTheOtherHosts(t *testing.T) {
 	Ranks(t, 2, "doctor --wait 400ms")[0].Exits(1).Says("still waiting for all 2 ranks to meet at 127.0.0.1:", "lo chosen", "could not confer", "--wait (400ms) ran out", "--local")
+	Ranks(t, 2, "doctor --wait 400ms")[1].Exits(1).Says("lo chosen", "rank 0 cannot be reached at 127.0.0.1:")
 	Ranks(t, 2, "doctor --local")[0].Exits(0)
 }

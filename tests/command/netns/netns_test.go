@@ -70,16 +70,27 @@ func newCluster(t *testing.T) cluster {
 
 func (c cluster) String() string { return "links that are not up" }
 
-func (c cluster) run(line string, status int) *command.Process {
-	var ranks []*command.Process
+// prepare returns the command on each host.
+func (c cluster) prepare(line string, settings ...string) (ranks []*command.Process) {
 	for rank, node := range c.nodes {
-		env := []string{fmt.Sprint("RANK=", rank), "WORLD_SIZE=3", "KEEL_RENDEZVOUS=10.78.0.1:29600", "NCCL_SOCKET_IFNAME=rail"}
+		env := append([]string{fmt.Sprint("RANK=", rank), "WORLD_SIZE=3", "KEEL_RENDEZVOUS=10.78.0.1:29600", "NCCL_SOCKET_IFNAME=rail"}, settings...)
 		ranks = append(ranks, node.program(env, append([]string{command.Keel(c.t)}, strings.Fields(line)...)...))
 	}
-	return command.AllExit(status, ranks...)
+	return ranks
+}
+
+func (c cluster) run(line string, status int, settings ...string) *command.Process {
+	return command.AllExit(status, c.prepare(line, settings...)...)
+}
+
+// limit slows down what leaves by an interface.
+func (h host) limit(name, rate string) {
+	h.t.Helper()
+	h.program(nil, "tc", "qdisc", "replace", "dev", name, "root", "tbf", "rate", rate, "burst", "32kb", "latency", "50ms").Exits(0)
 }
 
 func TestAcrossHosts(t *testing.T) {
+	t.Parallel()
 	command.Keel(t)
 	c := newCluster(t)
 	for _, operation := range []string{"sendrecv", "allreduce", "alltoall", "put", "barrier"} {

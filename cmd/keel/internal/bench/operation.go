@@ -8,6 +8,7 @@ import (
 	"keel/cmd/keel/internal/pipe"
 	"keel/gin"
 	"keel/internal/errs"
+	"keel/ncclnet"
 )
 
 // step does an operation once. from and to have the same length.
@@ -71,7 +72,7 @@ func openSendRecv(ctx context.Context, r *rank) (step, error) {
 	if err != nil {
 		return nil, err
 	}
-	next, err := pipe.Dial(ctx, r.net, r.device, handles[r.neighbour(1)], r.arena)
+	next, err := pipe.Dial(ctx, r.net, r.device, handles[r.neighbour(1)], r.arena, ncclnet.DialOptions{})
 	if err != nil {
 		return nil, err
 	}

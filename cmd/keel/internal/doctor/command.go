@@ -5,28 +5,43 @@ package doctor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
-	"strconv"
-	"strings"
 	"time"
 
 	"keel/cmd/keel/internal/conf"
-	"keel/cmd/keel/internal/job"
+	"keel/cmd/keel/internal/confer"
 	"keel/cmd/keel/internal/ui"
 	"keel/gin"
-	"keel/internal/errs"
 	"keel/internal/settings"
+	"keel/internal/task"
 )
 
-const setupTimeout = "NCCL_KEEL_SETUP_TIMEOUT"
+const (
+	defaultWait  = 5 * time.Minute
+	cannotConfer = "Start keel doctor on every host, and see that each reaches the rendezvous by TCP; KEEL_RENDEZVOUS moves it. --wait waits longer, and --local checks this host alone."
+)
 
 // Command is the command line.
 type Command struct {
-	Local   bool          `help:"Check only this host, even under a launcher."`
-	Strict  bool          `help:"Fail on warnings too."`
-	Verbose bool          `short:"v" help:"Describe every host, and not only the first."`
-	Timeout time.Duration `default:"10s" help:"How long a transfer between two ports may take."`
-	Wait    time.Duration `default:"5m" help:"How long to wait for the other hosts, at the start and for their results."`
+	Local   bool           `help:"Check only this host, even under a launcher."`
+	Strict  bool           `help:"Fail on warnings too."`
+	Verbose bool           `short:"v" help:"Describe every host, and not only the first."`
+	Timeout time.Duration  `default:"10s" help:"How long a transfer between two ports may take."`
+	Wait    *time.Duration `placeholder:"5m" help:"How long to wait for the other hosts, at the start and for their results. Without it, once most have come they go on after 30 s in which no other has."`
+	Peers   int            `default:"64" help:"How many other hosts each one tries, at most."`
+}
+
+func (c *Command) wait() time.Duration {
+	if c.Wait == nil {
+		return defaultWait
+	}
+	return *c.Wait
+}
+
+// waitContext bounds a wait for other hosts, who have some work to do first.
+func (c *Command) waitContext(ctx context.Context, work time.Duration) (context.Context, context.CancelFunc) {
+	return task.Timeout(ctx, c.wait()+work, fmt.Errorf("--wait (%s) ran out", c.wait()))
 }
 
 // Help is the long description.
@@ -40,8 +55,11 @@ func (*Command) Help() string {
 
 // Validate is called by the parser.
 func (c *Command) Validate() error {
-	if min(c.Timeout, c.Wait) <= 0 || max(c.Timeout, c.Wait) > time.Hour {
+	if min(c.Timeout, c.wait()) <= 0 || max(c.Timeout, c.wait()) > time.Hour {
 		return errors.New("--timeout and --wait must be positive, and at most 1h")
+	}
+	if c.Peers < 1 {
+		return errors.New("--peers must be positive")
 	}
 	return nil
 }
@@ -60,41 +78,43 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 
 	config, err := gin.ConfigFromEnv()
 	if c.Local || errors.Is(err, gin.ErrNoLauncher) || err == nil && config.Size == 1 {
-		return c.conclude(out, []*host{h}, nil, true)
+		return c.conclude(out, localReport(h))
 	}
 	if err != nil {
 		h.Findings.adopt(fault, "cluster", err.Error(), "Correct the launcher's variables, or give --local to check this host alone.")
-		return c.conclude(out, []*host{h}, nil, true)
+		return c.conclude(out, localReport(h))
 	}
 	h.Rank = config.Rank
-	out.Progressf("waiting for %s", ui.Count(config.Size-1, "other host"))
-	// The hosts confer over TCP, since RDMA is what is in doubt.
-	config.Net.Env = with(env, "NCCL_KEEL_TRANSPORT", "tcp", setupTimeout, seconds(c.Wait))
-	var concluded bool
-	err = job.Launched(ctx, config, out, min(job.Patience, c.Wait/2), func(ctx context.Context, g *gin.Group) error {
-		hosts, paths, err := rails.tryCluster(ctx, g, h, out)
+	if config.Rank == 0 {
+		leader, err := confer.Lead[request, reply](ctx, config)
 		if err != nil {
-			return err
+			return c.concludeAlone(out, h, err)
 		}
-		concluded = true
-		// A launcher kills the job at the first failed rank, so none leaves before all is printed.
-		return errs.Join(c.conclude(out, hosts, paths, g.Rank() == 0), g.Barrier(ctx))
-	})
-	if concluded || ctx.Err() != nil {
-		return err
+		defer leader.Close()
+		return c.lead(ctx, leader, config, rails, h, out)
 	}
-	h.Findings.addf(fault, "cluster", "Start keel doctor on every host, and see that they reach each other by TCP on the first interface that each has chosen; NCCL_SOCKET_IFNAME names it. --local checks this host alone.",
-		"the hosts could not confer: %s", strings.ReplaceAll(err.Error(), setupTimeout, "--wait"))
-	return c.conclude(out, []*host{h}, nil, true)
+	ok, err := c.follow(ctx, config, rails, h, out)
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case err != nil:
+		return c.concludeAlone(out, h, err)
+	case !ok:
+		return ui.ErrReported
+	}
+	return nil
 }
 
-func (c *Command) conclude(out *ui.Output, hosts []*host, paths []path, speak bool) error {
-	r := newReport(hosts, paths)
+// concludeAlone prints what a host has found that could not confer with the others.
+func (c *Command) concludeAlone(out *ui.Output, h *host, why error) error {
+	h.Findings.addf(fault, "cluster", cannotConfer, "the hosts could not confer: %v", why)
+	return c.conclude(out, localReport(h))
+}
+
+func (c *Command) conclude(out *ui.Output, r *report) error {
 	r.OK = r.count(fault) == 0 && (!c.Strict || r.count(warning) == 0)
-	if speak {
-		if err := out.Result(r, func() { r.print(out, c.Verbose) }); err != nil {
-			return err
-		}
+	if err := out.Result(r, func() { r.print(out, c.Verbose) }); err != nil {
+		return err
 	}
 	if !r.OK {
 		return ui.ErrReported
@@ -110,5 +130,3 @@ func with(env settings.Env, pairs ...string) settings.Env {
 	}
 	return env
 }
-
-func seconds(d time.Duration) string { return strconv.FormatFloat(d.Seconds(), 'f', -1, 64) }

@@ -3,7 +3,10 @@ package doctor
 import (
 	"cmp"
 	"fmt"
+	"maps"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"keel/internal/settings"
@@ -11,6 +14,11 @@ import (
 
 // ofOneHost are the settings that may rightly differ between hosts, or whose outcome is compared instead.
 var ofOneHost = []string{"NCCL_KEEL_TRANSPORT", "NCCL_IB_DISABLE", "NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_IB_ADDR_RANGE", "NCCL_SOCKET_IFNAME"}
+
+const (
+	compareConf = "Compare each host's nccl.conf; mpirun passes a variable on only with -x."
+	oneValue    = "Give it one value everywhere. " + compareConf
+)
 
 // compareHosts finds where hosts that should be alike are not.
 func (r *report) compareHosts() {
@@ -29,17 +37,20 @@ func (r *report) compareHosts() {
 	}
 	for _, v := range settings.Table() {
 		if v.Supported() && !slices.Contains(ofOneHost, v.Name) {
-			check(r.Hosts, warning, v.Name, "Give it one value everywhere. Compare each host's nccl.conf; mpirun passes a variable on only with -x.",
-				func(h *host) string { return cmp.Or(inForce[h][v.Name], "unset") })
+			check(r.Hosts, warning, v.Name, oneValue, func(h *host) string { return cmp.Or(inForce[h][v.Name], "unset") })
 		}
 	}
+	for _, name := range r.namesOfNCCL() {
+		check(r.Hosts, warning, name, oneValue, func(h *host) string { return h.forNCCL(name) })
+	}
+	r.comparePlugins()
 	alike := slices.DeleteFunc(slices.Clone(r.Hosts), func(h *host) bool { return h.Transport != r.Hosts[0].Transport })
 	check(alike, warning, "the number of rails", "Bring the missing ports up, or choose the same ones everywhere with NCCL_IB_HCA or NCCL_SOCKET_IFNAME.",
 		func(h *host) string { return fmt.Sprint(len(h.rails())) })
 	for rail := range r.railCount() {
-		having := slices.DeleteFunc(slices.Clone(alike), func(h *host) bool { return rail >= len(h.rails()) })
+		having := slices.DeleteFunc(slices.Clone(alike), func(h *host) bool { return h.port(rail) == nil })
 		of := func(value func(*port) string) func(*host) string {
-			return func(h *host) string { return value(h.rails()[rail]) }
+			return func(h *host) string { return value(h.port(rail)) }
 		}
 		on := fmt.Sprint(" of rail ", rail)
 		check(having, fault, "the link layer"+on, "Choose ports of one kind with NCCL_IB_HCA, give them addresses of one family, and unset NCCL_IB_GID_INDEX.", of(func(p *port) string { return p.Kind }))
@@ -48,48 +59,50 @@ func (r *report) compareHosts() {
 	}
 }
 
-func (r *report) railCount() (n int) {
+// comparePlugins finds the hosts that would run without Keel beside others that load it. No job starts then.
+func (r *report) comparePlugins() {
+	var without []string
 	for _, h := range r.Hosts {
-		n = max(n, len(h.rails()))
+		if h.Plugin.Path == "" {
+			without = append(without, h.String())
+		}
 	}
-	return n
+	if len(without) > 0 && len(without) < len(r.Hosts) {
+		r.Findings.addf(fault, "cluster", "Install the library and set NCCL_NET_PLUGIN alike on every host. "+compareConf,
+			"every job would fail, because NCCL would not load Keel on %s, and would on the other hosts", some(without))
+	}
 }
 
-// judgePaths makes one finding of the failures on each rail.
-func (r *report) judgePaths() {
-	for rail := range r.railCount() {
-		tried := slices.DeleteFunc(slices.Clone(r.Paths), func(p path) bool { return p.Rail != rail })
-		failed := slices.DeleteFunc(slices.Clone(tried), func(p path) bool { return p.Error == "" })
-		if len(failed) == 0 {
-			continue
+// ofNCCLOnOneHost matches NCCL's own variables that may rightly differ: logs, places, identities, and the choice of plugins.
+var ofNCCLOnOneHost = regexp.MustCompile(`^NCCL_(DEBUG|TOPO_|RAS_|OOB_|PROFILER|INSPECTOR|HOSTID$|NET$|NET_PLUGIN$)|_(FILE|DIR|PATH|HOME|ROOT|LIB)$`)
+
+// namesOfNCCL returns the variables that some host gives NCCL itself, and on which its ranks should agree.
+func (r *report) namesOfNCCL() []string {
+	names := map[string]bool{}
+	for _, h := range r.Hosts {
+		for _, s := range h.Settings {
+			names[s.Name] = true
 		}
-		first := failed[0]
-		from, to := r.Hosts[first.From], r.Hosts[first.To]
-		end := func(h *host, rail int) string { return fmt.Sprintf("%s on %s", h.rails()[rail].Name, h) }
-		var fix string
-		switch {
-		case len(first.Reaches) > 0:
-			fix = fmt.Sprintf("%s reaches %s instead: cable the hosts alike, and see that none has lost a port.", end(from, rail), end(to, first.Reaches[0]))
-		case from.Transport != to.Transport:
-			fix = "Give the hosts one transport first."
-		case from.rdma():
-			fix = "Check that both ports are on one network or routed, that one MTU holds on every switch between them, and on RoCE that UDP port 4791 passes."
-		case first.Connected:
-			fix = "Small packets pass, so look for a switch port or router between them whose MTU is below the interfaces'."
-		default:
-			fix = "Check the cables, routes and firewalls between the two addresses: Keel listens on a TCP port that the kernel picks."
-		}
-		var suspect string
-		inAll := func(rank int) bool {
-			return !slices.ContainsFunc(failed, func(p path) bool { return p.From != rank && p.To != rank })
-		}
-		// Failures between just two hosts accuse neither.
-		if common := slices.DeleteFunc([]*host{from, to}, func(h *host) bool { return !inAll(h.Rank) }); len(common) == 1 {
-			suspect = ", all to or from " + common[0].String()
-		}
-		r.Findings.addf(fault, "cluster", fix, "rail %d fails on %d of %d paths%s. From %s, %s, to %s, %s: %s", rail, len(failed), len(tried), suspect,
-			end(from, rail), from.rails()[rail].Address, end(to, rail), to.rails()[rail].Address, first.Error)
 	}
+	for _, v := range settings.Table() {
+		if v.Supported() {
+			delete(names, v.Name)
+		}
+	}
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(names)), ofNCCLOnOneHost.MatchString)
+}
+
+// forNCCL returns a variable's value in one spelling: NCCL ignores the case of names, and reads numbers in any base.
+func (h *host) forNCCL(name string) string {
+	i := slices.IndexFunc(h.Settings, func(s setting) bool { return s.Name == name })
+	if i < 0 || h.Settings[i].Value == "" {
+		return "unset"
+	}
+	value := strings.TrimSpace(h.Settings[i].Value)
+	if n, err := strconv.ParseInt(value, 0, 64); err == nil {
+		return fmt.Sprint(n)
+	}
+	return strings.ToUpper(value)
 }
 
 // differences returns such as "1024 on a; 4096 on b, c", or "" if all have the same value. Empty values are unknown.
@@ -97,11 +110,14 @@ func differences[T any](all []T, name, value func(T) string) string {
 	var values, groups []string
 	names := map[string][]string{}
 	for _, x := range all {
-		if v := value(x); v != "" {
-			if names[v] = append(names[v], name(x)); len(names[v]) == 1 {
-				values = append(values, v)
-			}
+		v := value(x)
+		if v == "" {
+			continue
 		}
+		if names[v] == nil {
+			values = append(values, v)
+		}
+		names[v] = append(names[v], name(x))
 	}
 	if len(values) < 2 {
 		return ""

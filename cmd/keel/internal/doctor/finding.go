@@ -35,7 +35,8 @@ func (fs *findings) adopt(l level, topic, message, otherwise string) {
 	if i := strings.LastIndex(message, "; "); i >= 0 && i+2 < len(message) {
 		advice := []rune(message[i+2:])
 		advice[0] = unicode.ToUpper(advice[0])
-		message, otherwise = message[:i], string(advice)+"."
+		message = message[:i]
+		otherwise = string(advice) + "."
 	}
 	fs.addf(l, topic, otherwise, "%s", message)
 }

@@ -36,6 +36,8 @@ type host struct {
 
 	// gpuDrivenGIN says that NCCL could have the GPU drive GIN here.
 	gpuDrivenGIN bool
+	// onRail gives the position in [host.rails] of the port on each rail.
+	onRail map[int]int
 }
 
 func (h *host) String() string { return fmt.Sprintf("%s (rank %d)", h.Name, h.Rank) }
@@ -53,7 +55,7 @@ func examine(ctx context.Context, config *conf.Config) (*host, settings.Env) {
 	h.checkGPUDirect(s.Sysfs)
 	h.checkPlugin(ctx, config.Env)
 	h.checkNCCL(ctx, config.Env["NCCL_NET_PLUGIN"])
-	return h, with(env, "NCCL_KEEL_STAT", "0")
+	return h, with(env, "NCCL_KEEL_STAT", "0", "NCCL_KEEL_DUMP_DIR", "")
 }
 
 func (h *host) checkLimits(ctx context.Context) {

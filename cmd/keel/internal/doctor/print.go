@@ -34,7 +34,7 @@ func (r *report) print(out *ui.Output, verbose bool) {
 		} else if len(r.Hosts) > 1 && len(f.Ranks) > 0 {
 			var having []string
 			for _, rank := range f.Ranks {
-				having = append(having, names[rank])
+				having = append(having, r.byRank[rank].String())
 			}
 			f.Problem = some(having) + ": " + f.Problem
 		}
@@ -107,28 +107,43 @@ func (h *host) printPorts(out *ui.Output, title string, ports []*port) {
 	out.Table(rows)
 }
 
+func printRates(out *ui.Output, rates []rate) {
+	if len(rates) > 0 {
+		slices.Sort(rates)
+		out.Linef("  Rates of %s: lowest %s, median %s, highest %s", ui.Count(len(rates), "path"), rates[0], rates[len(rates)/2], rates[len(rates)-1])
+	}
+}
+
 // printMatrix shows who reaches whom. Of many hosts it keeps those with the most failures.
 func (r *report) printMatrix(out *ui.Output, rail int) {
 	const mostHosts = 16
 	cells := map[[2]int]string{}
 	failures := map[int]int{}
 	record := func(from, to int, worked bool) {
-		if cells[[2]int{from, to}] = "ok"; !worked {
-			cells[[2]int{from, to}] = "FAIL"
+		cell := "ok"
+		if !worked {
+			cell = "FAIL"
 			failures[from]++
 			failures[to]++
 		}
+		cells[[2]int{from, to}] = cell
 	}
+	var rates []rate
 	for _, p := range r.Paths {
-		if p.Rail == rail {
-			record(p.From, p.To, p.Error == "")
+		if p.Rail != rail {
+			continue
+		}
+		record(p.From, p.To, p.Error == "")
+		if p.Rate > 0 {
+			rates = append(rates, p.Rate)
 		}
 	}
 	for _, h := range r.Hosts {
-		if rails := h.rails(); rail < len(rails) {
-			record(h.Rank, h.Rank, rails[rail].Test == "ok")
+		if p := h.port(rail); p != nil {
+			record(h.Rank, h.Rank, p.Test == "ok")
 		}
 	}
+	defer printRates(out, rates)
 	shown, title := r.Hosts, fmt.Sprintf("Rail %d, from each row to each column", rail)
 	if len(shown) > mostHosts {
 		if len(failures) == 0 {
@@ -142,8 +157,8 @@ func (r *report) printMatrix(out *ui.Output, rail int) {
 	for _, h := range shown {
 		rows[0] = append(rows[0], fmt.Sprint(h.Rank))
 		row := []string{fmt.Sprint(h.Rank), h.Name, "-", "-", "-"}
-		if rails := h.rails(); rail < len(rails) {
-			row = append(row[:2], rails[rail].Name, rails[rail].Address, fmt.Sprint(rails[rail].MTU))
+		if p := h.port(rail); p != nil {
+			row = append(row[:2], p.Name, p.Address, fmt.Sprint(p.MTU))
 		}
 		for _, to := range shown {
 			row = append(row, cmp.Or(cells[[2]int{h.Rank, to.Rank}], "-"))

@@ -18,13 +18,17 @@ import (
 	"keel/ncclnet"
 )
 
-// probeSize is many packets at any MTU.
-const probeSize = 256 << 10
+const (
+	// probeSize is many packets at any MTU. A longer transfer repeats the same bytes.
+	probeSize = 256 << 10
+	// mostProbes is how many a host has under way at once.
+	mostProbes = 32
+)
 
 // errConnected marks a failure that came after the two ends had met.
 var errConnected = errors.New("connected, but the data did not get through")
 
-var probe = sync.OnceValue(func() []byte {
+var pattern = sync.OnceValue(func() []byte {
 	b := make([]byte, probeSize)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
 	return b
@@ -54,8 +58,9 @@ func openRails(h *host, env settings.Env, timeout time.Duration) *rails {
 	for _, p := range h.rails() {
 		r := &rail{timeout: timeout}
 		rs.all = append(rs.all, r)
-		alone := with(env, p.alone[0], p.alone[1], "NCCL_KEEL_TRANSPORT", h.Transport, "NCCL_KEEL_RECOVERY_TIMEOUT", "0", setupTimeout, "0")
-		if r.err = r.open(alone, &rs.undo); r.err == nil {
+		alone := with(env, p.alone[0], p.alone[1], "NCCL_KEEL_TRANSPORT", h.Transport, "NCCL_KEEL_RECOVERY_TIMEOUT", "0", "NCCL_KEEL_SETUP_TIMEOUT", "0")
+		r.err = r.open(alone, &rs.undo)
+		if r.err == nil {
 			servers.Go(func() { r.serve(ctx, &servers) })
 		}
 	}
@@ -74,7 +79,7 @@ func (r *rail) open(env settings.Env, release *undo.Stack) (err error) {
 		return err
 	}
 	release.Push(func() error { return cmem.Unmap(nil, r.payload) })
-	copy(r.payload, probe())
+	copy(r.payload, pattern())
 	if r.net, err = ncclnet.Open(ncclnet.Options{Env: env}); err != nil {
 		return err
 	}
@@ -117,26 +122,27 @@ func answer(ctx context.Context, receiver *ncclnet.Receiver) {
 func receive(ctx context.Context, receiver *ncclnet.Receiver, buffer []byte) error {
 	end, err := pipe.Receiving(receiver, buffer)
 	if err == nil {
-		err = pipe.Move(ctx, pipe.Transfer{End: end, Bytes: buffer})
+		err = pipe.Move(ctx, pipe.Transfer{End: end, Bytes: buffer, Again: int(min(receiver.Label, mostRepeats))})
 	}
-	if err == nil && !bytes.Equal(buffer, probe()) {
+	if err == nil && !bytes.Equal(buffer, pattern()) {
 		return errors.New("the data arrived corrupted; replace the cable or the NIC")
 	}
 	return err
 }
 
-// try sends a probe, and returns nil once the receiver has checked it.
-func (r *rail) try(ctx context.Context, to *ncclnet.Handle) (err error) {
+// try sends the pattern some times, and returns how long that took once the receiver has checked it.
+func (r *rail) try(ctx context.Context, to *ncclnet.Handle, repeats int) (took time.Duration, err error) {
 	if r.err != nil {
-		return r.err
+		return 0, r.err
 	} else if to == nil {
-		return errors.New("the peer could not open its port")
+		return 0, errors.New("the peer could not open its port")
 	}
 	ctx, cancel := task.Timeout(ctx, r.timeout, fmt.Errorf("no answer within %s", r.timeout))
 	defer cancel()
-	end, err := pipe.Dial(ctx, r.net, 0, *to, r.payload)
+	// The label tells the receiver how much to expect.
+	end, err := pipe.Dial(ctx, r.net, 0, *to, r.payload, ncclnet.DialOptions{Label: uint64(repeats - 1)})
 	if err != nil {
-		return err
+		return 0, err
 	}
 	defer func() {
 		if err != nil {
@@ -144,26 +150,28 @@ func (r *rail) try(ctx context.Context, to *ncclnet.Handle) (err error) {
 		}
 		err = errs.Join(err, end.Close())
 	}()
-	if err := pipe.Move(ctx, pipe.Transfer{End: end, Bytes: r.payload}); err != nil {
-		return err
+	start := time.Now()
+	if err := pipe.Move(ctx, pipe.Transfer{End: end, Bytes: r.payload, Again: repeats - 1}); err != nil {
+		return 0, err
 	}
 	select {
 	case <-ctx.Done():
-		return context.Cause(ctx)
+		return 0, context.Cause(ctx)
 	case <-end.Done():
 	}
 	if err := end.Err(); !errors.Is(err, ncclnet.ErrPeerClosed) {
-		return err
+		return 0, err
 	}
-	return nil
+	return time.Since(start), nil
 }
 
 // tryLocally has each port send to itself.
 func (rs *rails) tryLocally(ctx context.Context, h *host) {
 	failures := make([]error, len(rs.all))
-	inParallel(len(rs.all), func(i int) { failures[i] = rs.all[i].try(ctx, rs.all[i].handle()) })
+	inParallel(len(rs.all), func(i int) { _, failures[i] = rs.all[i].try(ctx, rs.all[i].handle(), 1) })
 	for i, p := range h.rails() {
-		if p.Test = "ok"; failures[i] != nil {
+		p.Test = "ok"
+		if failures[i] != nil {
 			p.Test = "failed"
 			h.Findings.adopt(fault, "transfer", fmt.Sprintf("%s cannot send data to itself: %v", p.Name, failures[i]),
 				"Check its address, the firewall and dmesg, or leave it out of "+p.alone[0]+".")
@@ -173,7 +181,7 @@ func (rs *rails) tryLocally(ctx context.Context, h *host) {
 
 // inParallel overlaps the waits for dead paths, within a bound on connections and locked memory.
 func inParallel(n int, f func(i int)) {
-	slots := make(chan struct{}, 32)
+	slots := make(chan struct{}, mostProbes)
 	var all sync.WaitGroup
 	for i := range n {
 		slots <- struct{}{}

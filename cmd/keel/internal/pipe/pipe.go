@@ -34,8 +34,8 @@ func newEnd(c *ncclnet.Conn, memory []byte, post func(ncclnet.Buffer) (*ncclnet.
 }
 
 // Dial returns a sending end. The memory must come from [cmem.Map].
-func Dial(ctx context.Context, net *ncclnet.Net, device int, to ncclnet.Handle, memory []byte) (*End, error) {
-	s, err := net.Dial(device, to, ncclnet.DialOptions{})
+func Dial(ctx context.Context, net *ncclnet.Net, device int, to ncclnet.Handle, memory []byte, options ncclnet.DialOptions) (*End, error) {
+	s, err := net.Dial(device, to, options)
 	if err != nil {
 		return nil, err
 	}
@@ -67,23 +67,33 @@ func Receiving(r *ncclnet.Receiver, memory []byte) (*End, error) {
 type Transfer struct {
 	End   *End
 	Bytes []byte
+	// Again is how many more times the same bytes are to be moved.
+	Again int
 
+	// offset is how much of Bytes has been posted in this turn.
+	offset           int
 	requests         [inFlight]*ncclnet.Request
 	posted, finished int
 }
 
 // advance reports whether anything happened.
 func (t *Transfer) advance() (moved bool, err error) {
-	for len(t.Bytes) > 0 && t.posted-t.finished < inFlight {
-		size := min(len(t.Bytes), sliceSize)
-		r, err := t.End.post(ncclnet.Buffer{Addr: cmem.AddrOfBytes(t.Bytes), Size: size, Region: t.End.region})
+	for t.offset < len(t.Bytes) && t.posted-t.finished < inFlight {
+		size := min(len(t.Bytes)-t.offset, sliceSize)
+		r, err := t.End.post(ncclnet.Buffer{Addr: cmem.AddrOfBytes(t.Bytes[t.offset:]), Size: size, Region: t.End.region})
 		if err != nil {
 			return moved, err
 		} else if r == nil {
 			break
 		}
-		t.requests[t.posted%inFlight], t.Bytes, moved = r, t.Bytes[size:], true
+		t.requests[t.posted%inFlight] = r
 		t.posted++
+		t.offset += size
+		if t.offset == len(t.Bytes) && t.Again > 0 {
+			t.Again--
+			t.offset = 0
+		}
+		moved = true
 	}
 	for ; t.finished < t.posted; t.finished++ {
 		if done, err := t.requests[t.finished%inFlight].Test(nil); !done || err != nil {
@@ -106,7 +116,8 @@ func Move(ctx context.Context, transfers ...Transfer) error {
 				if err != nil {
 					return false, fmt.Errorf("moving data: %w", err)
 				}
-				anyMoved, busy = anyMoved || moved, busy || len(t.Bytes) > 0 || t.finished < t.posted
+				anyMoved = anyMoved || moved
+				busy = busy || t.offset < len(t.Bytes) || t.finished < t.posted
 			}
 			return anyMoved || !busy, nil
 		})

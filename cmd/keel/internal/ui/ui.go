@@ -13,6 +13,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/dustin/go-humanize"
 	"golang.org/x/term"
 )
 
@@ -68,7 +69,8 @@ func (o *Output) write(to *os.File, text string, progress bool) {
 		_, _ = os.Stderr.WriteString(eraseLine)
 	}
 	o.pending = progress
-	if _, err := to.WriteString(text); to == os.Stdout {
+	_, err := to.WriteString(text)
+	if to == os.Stdout {
 		o.err = cmp.Or(o.err, err)
 	}
 }
@@ -161,6 +163,12 @@ func (o *Output) Table(rows [][]string) {
 		}
 		o.write(os.Stdout, strings.TrimRight(line.String(), " ")+"\n", false)
 	}
+}
+
+// Rate returns such as "9.6 Mbit/s", the unit in which links are sold and limited.
+func Rate(bytesPerSecond float64) string {
+	value, prefix := humanize.ComputeSI(8 * bytesPerSecond)
+	return fmt.Sprintf("%.1f %sbit/s", value, prefix)
 }
 
 // Count returns such as "1 error" or "2 errors".
