@@ -25,9 +25,10 @@ uninstall: ## the reverse
 	rm -rf '$(DESTDIR)$(DOCDIR)/docs'
 	-rmdir '$(DESTDIR)$(DOCDIR)'
 
-package: ## deb, rpm and tar, in build/out/packages
+package: deps ## deb, rpm and tar for glibc 2.28, in build/out/packages
 	rm -rf $(STAGE)
-	$(MAKE) install DESTDIR=$(STAGE) BINDIR=/bin LIBDIR=/lib DOCDIR=/share/doc/keel
+	cc=$$(build/portable-cc.sh $$($(GO) env GOARCH) $(CC)) && export CC="$$cc" && \
+	  $(MAKE) install CC="$$cc" OUT=$(OUT)/out/portable DESTDIR=$(STAGE) BINDIR=/bin LIBDIR=/lib DOCDIR=/share/doc/keel
 	GO='$(GO)' NFPM='$(NFPM)' build/package.sh $(VERSION) $(STAGE) $(abspath $(OUT))/out/packages
 
 docs: command ## regenerate docs/settings.md

@@ -15,12 +15,7 @@ $GO list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Dir}}{{end}}{{en
       -exec install -D -m 644 -t "$licences/$module" {} +
   done
 
-# A package's version starts with a digit and has no hyphen. An untagged build sorts before any release.
-case $release in
-v[0-9]*.* | [0-9]*.*) KEEL_VERSION=${release#v} ;;
-*) KEEL_VERSION=0.0.0+$release ;;
-esac
-KEEL_VERSION=$(echo "$KEEL_VERSION" | sed -E 's/-(alpha|beta|rc)/~\1/; s/-/+/g')
+KEEL_VERSION=$("$build/package-version.sh" "$release")
 KEEL_ARCH=$($GO env GOARCH)
 KEEL_GLIBC=$(readelf -V "$stage"/bin/* "$stage"/lib/* | sed -nE 's/.*Name: GLIBC_([0-9.]+).*/\1/p' | sort -V | tail -1)
 export KEEL_VERSION KEEL_ARCH KEEL_GLIBC
