@@ -54,34 +54,47 @@ func allRows() []row {
 
 func messageRows() []row {
 	const burst, single = "stream burst=8", "stream burst=1"
+	cpu := func(name, scenario string, t target) row { return versus(name, simulated, scenario, "cpu_ns", "ns", t) }
 	rows := []row{
-		versus("64 B, bursts of 8 in flight: CPU", simulated, burst, "cpu_ns", "ns", ratioAtMost(0.9)),
+		cpu("64 B, 1 in flight: CPU", single, ratioAtMost(0.9)),
+		cpu("64 B, sliding window of 8: CPU", "stream burst=512", ratioAtMost(0.7)),
+		cpu("64 B, bursts of 8 in flight: CPU", burst, ratioAtMost(0.7)),
 		versus("64 B, bursts of 8: post calls", simulated, burst, "posts", "per message", atMost(1)),
 		versus("64 B, bursts of 8: work requests", simulated, burst, "wrs", "per message", none),
 		versus("64 B, bursts of 8: completions", simulated, burst, "completions", "per message", atMost(1.5)),
-		versus("64 B, 1 in flight: CPU", simulated, single, "cpu_ns", "ns", ratioAtMost(1.75)),
-		versus("64 B, sliding window of 8: CPU", simulated, "stream burst=512", "cpu_ns", "ns", none),
-		versus("16 connections, one slice ready at a time: CPU", simulated, "trickle", "cpu_ns", "ns", none),
-		versus("test with nothing to report", simulated, "empty", "cpu_ns", "ns", atMostMore(10)),
+		cpu("512 KiB, bursts of 8: CPU", burst+" size=512K", ratioAtMost(1.05)),
+		cpu("64 B, receives of 8 buffers: CPU", "grouped", ratioAtMost(1.05)),
+		cpu("64 B, bursts of 8 on two fused NICs: CPU", burst+" fuse=2", ratioAtMost(1.05)),
+		cpu("16 connections, one slice ready at a time: CPU", "trickle", none),
+		cpu("test with nothing to report", "empty", ratioAtMost(1.1)),
 		versus("one message after 1 ms of empty polling", simulated, "gap", "median_ns", "ns", atMostMore(500)),
-		versus("the same, yielding after each poll as NCCL does", simulated, "gap yield=1", "median_ns", "ns", none),
-		versus("one message after 20 ms asleep", simulated, "gap poll=0 gap_us=20000 count=11", "median_ns", "ns", none).atMostRounds(15),
+		versus("one message after 20 ms asleep", simulated, "gap poll=0 gap_us=20000 count=11", "median_ns", "ns", ratioAtMost(1.2)).atMostRounds(15),
 	}
-	for _, n := range []int{1, 2, 8} {
-		name, scenario := fmt.Sprintf("calling threads on separate comms: %d", n), fmt.Sprintf("%s threads=%d", burst, n)
-		rows = append(rows, versus(name, simulated, scenario, "per_us", "messages/µs", none).on("Calling threads", n))
+	for _, s := range []struct {
+		threads int
+		target  target
+	}{{1, none}, {2, ratioAtLeast(1.3)}, {8, none}} {
+		name, scenario := fmt.Sprintf("calling threads on separate comms: %d", s.threads), fmt.Sprintf("%s threads=%d", burst, s.threads)
+		rows = append(rows, versus(name, simulated, scenario, "per_us", "messages/µs", s.target).on("Calling threads", s.threads))
 	}
 	return section("Verbs messages", rows...)
 }
 
 func putRows() []row {
 	const spread, merged = "put batch=16 signals=16", "put batch=16 signals=1"
+	// There is a lane for each rank and context. The backlog is more than the CQ has room for.
+	byLanes := func(name, scenario string) row {
+		few := run{rig: simulated, program: keelPlugin, scenario: scenario + " ranks=4 contexts=16"}
+		return versus(name+": 4,096 lanes, against Keel with 64", simulated, scenario+" ranks=4 contexts=1024", "cpu_ns", "ns", none).against(few).atMostRounds(5)
+	}
 	return section("Put with signal",
-		versus("64 B, hinted batches of 16, a signal each: CPU", simulated, spread, "cpu_ns", "ns", ratioAtMost(0.8)),
-		versus("the same, all signals to one address: CPU", simulated, merged, "cpu_ns", "ns", ratioAtMost(0.8)),
+		versus("64 B, one at a time: CPU", simulated, "put batch=1", "cpu_ns", "ns", ratioAtMost(1)),
+		versus("batches of 16 without the hint: CPU", simulated, spread+" hint=0", "cpu_ns", "ns", ratioAtMost(1)),
+		versus("hinted batches of 16, a signal each: CPU", simulated, spread, "cpu_ns", "ns", ratioAtMost(0.8)),
+		versus("the same, all signals to one address: CPU", simulated, merged, "cpu_ns", "ns", ratioAtMost(0.6)),
 		versus("the same, all signals to one address: work requests", simulated, merged, "wrs", "per put", atMost(1.2)),
-		versus("batches of 16 without the hint: CPU", simulated, spread+" hint=0", "cpu_ns", "ns", none),
-		versus("one at a time: CPU", simulated, "put batch=1", "cpu_ns", "ns", ratioAtMost(2)),
+		byLanes("one at a time, on each lane in turn", "put batch=1"),
+		byLanes("the same, with 128 Ki posted before the first test", "put batch=128K hint=0"),
 	)
 }
 
@@ -156,7 +169,6 @@ func setupRows() []row {
 	rows := []row{
 		versus("500 verbs connections to one peer: time", simulated, "connect", "ms", "ms", ratioAtMost(0.5)).atMostRounds(15),
 		versus("the same: descriptors of both ends", simulated, "connect", "descriptors", "", atMost(16)).atMostRounds(15),
-		versus("8 ranks × 4 contexts: time", simulated, group, "ms", "ms", none).atMostRounds(1),
 		versus("8 ranks × 4 contexts: QPs", simulated, group, "qps", "per rank", ratioAtMost(0.7)).atMostRounds(1),
 		versus("8 ranks × 4 contexts: verbs objects", simulated, group, "objects", "per rank", ratioAtMost(0.35)).atMostRounds(1),
 		versus("8 ranks × 4 contexts: registered memory", simulated, group, "registered_kb", "kB per rank", ratioAtMost(0.35)).atMostRounds(1),
@@ -165,7 +177,6 @@ func setupRows() []row {
 	for _, n := range []int{8, 64, 256} {
 		name, scenario := fmt.Sprintf("%d ranks × 1 context: ", n), fmt.Sprintf("setup ranks=%d contexts=1", n)
 		for _, r := range []row{
-			versus(name+"time", simulated, scenario, "ms", "ms", none),
 			versus(name+"QPs", simulated, scenario, "qps", "per rank", none).on(qpCurve, n),
 			versus(name+"registered memory", simulated, scenario, "registered_kb", "kB per rank", none).on(memoryCurve, n),
 			versus(name+"resident memory", simulated, scenario, "resident_mb", "MB per rank", none).on(residentCurve, n),
@@ -204,6 +215,7 @@ func guestRows() []row {
 		collections("collections with GOMEMLIMIT=1, TCP messages", loopback, "stream ms=1000", eager),
 		collections("collections with GOMEMLIMIT=1, TCP puts", loopback, "put ms=1000", eager),
 		collections("collections in a minute of traffic", simulated, "stream ms=60000", trace),
+		versus("wake-ups of other threads beside a busy caller, verbs", simulated, "stream ms=1000", "wakeups_per_s", "a second", atMost(50)).alone().atMostRounds(3),
 		versus("CPU when idle, 16 verbs connections", simulated, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
 		versus("CPU when idle, 16 TCP connections", loopback, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
 		versus("resident memory added by loading", simulated, "idle", "load_mb", "MB", atMost(15)).alone().atMostRounds(3),

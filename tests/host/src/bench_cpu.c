@@ -11,7 +11,7 @@ static double repeat(double ms, uint64_t at_least, uint64_t (*work)(void *), voi
   uint64_t operations = 0;
   // Reading the clock costs as much as a call, so it is done rarely.
   for (double end = now_ns() + ms * 1e6; now_ns() < end || operations < at_least;)
-    for (int i = 0; i < 64; i++) operations += work(arg);
+    for (uint64_t next = operations + 512; operations < next;) operations += work(arg);
   return (double)operations;
 }
 
@@ -23,12 +23,13 @@ static void measure(const struct rank *rank, uint64_t (*work)(void *), void *arg
   if (rank->id == 0) fputs("steady\n", stderr);
   struct simnic_counters before, after;
   nic_counters(&before);
-  double start = now_ns(), cpu = cpu_ns();
+  double start = now_ns(), cpu = cpu_ns(), wakeups = other_threads_wakeups();
   rank_barrier(rank);
   double operations = rank_sum(rank, repeat((double)option("ms"), option("at_least"), work, arg));
   if (rank->id != 0) return;
   report("cpu_ns", (cpu_ns() - cpu) / operations);
   report("per_us", operations / (now_ns() - start) * 1e3);
+  report("wakeups_per_s", (other_threads_wakeups() - wakeups) / (now_ns() - start) * 1e9);
   fputs("done\n", stderr);
   nic_counters(&after);
   report("operations", operations);
@@ -78,6 +79,31 @@ static uint64_t send_burst(void *arg) {
 void bench_stream(void) {
   run(&(struct scenario){.connections = 1, .burst = option("burst"), .work = send_burst}, (int)option("threads"));
 }
+
+// One receive offers every slot, each under its own tag, as when NCCL gathers several ranks' sends on one connection.
+static uint64_t send_group(void *arg) {
+  struct traffic *t = arg;
+  struct channel *send = &t->pairs->send, *recv = &t->pairs->recv;
+  void *data[STEPS], *handles[STEPS], *profiled[STEPS] = {0}, *receive = NULL;
+  size_t rooms[STEPS];
+  int tags[STEPS], sizes[STEPS];
+  for (int i = 0; i < STEPS; i++) {
+    data[i] = channel_slot(recv, i);
+    handles[i] = recv->mhandle;
+    rooms[i] = t->size;
+    tags[i] = i;
+  }
+  while (!receive) CHECK(recv->net->irecv(recv->comm, STEPS, data, rooms, tags, handles, profiled, &receive));
+  while (channel_has_room(send)) {
+    send->tag = (int)(send->posted % STEPS);
+    channel_post(send, t->size);
+  }
+  for (int done = 0; !done || send->done < send->posted; channel_reap(send))
+    if (!done) CHECK(recv->net->test(receive, &done, sizes));
+  return STEPS;
+}
+
+void bench_grouped(void) { run(&(struct scenario){.connections = 1, .work = send_group}, 1); }
 
 // Receivers are always ahead, as in NCCL, where they wait for the sender's GPU.
 static void post_receives(struct traffic *t) {
@@ -141,11 +167,12 @@ void bench_gap(void) {
   plugin_close(&plugin);
 }
 
-enum { MAX_BATCH = 64 };
-
 struct puts {
   struct group group;
   size_t size, batch, signals;
+  void **requests;
+  int contexts, context;
+  uint32_t peers, peer;
   uint32_t hint;
   uint64_t issued;
 };
@@ -153,11 +180,16 @@ struct puts {
 static uint64_t put_batch(void *arg) {
   struct puts *p = arg;
   const struct group *g = &p->group;
-  void *requests[MAX_BATCH];
-  for (size_t i = 0, signal = 0; i < p->batch; i++, signal = signal + 1 == p->signals ? 0 : signal + 1)
-    CHECK(g->rma->iputSignal(g->context, 0, i * p->size, g->data_handle, p->size, i * p->size, g->data_handle, 1,
+  void **requests = p->requests;
+  for (size_t i = 0, signal = 0; i < p->batch; i++, signal = signal + 1 == p->signals ? 0 : signal + 1) {
+    if (++p->context == p->contexts) {
+      p->context = 0;
+      p->peer = p->peer == p->peers ? 1 : p->peer + 1;
+    }
+    CHECK(g->rma->iputSignal(g->context, p->context, i * p->size, g->data_handle, p->size, i * p->size, g->data_handle, p->peer,
                              signal * sizeof *g->signals, g->signal_handle, 1, NCCL_NET_SIGNAL_OP_INC, true,
                              i + 1 < p->batch ? p->hint : ncclRmaOptFlagsDefault, &requests[i]));
+  }
   group_wait(g, requests, p->batch);
   p->issued += p->batch;
   return p->batch;
@@ -168,25 +200,31 @@ static void put_from_one_thread(const struct rank *rank) { measure(rank, put_bat
 static void put_rank(const struct rank *rank) {
   struct puts p = {.size = option("size"), .batch = option("batch"), .signals = option("signals")};
   p.hint = option("hint") ? ncclRmaOptFlagsAggregateRequests : ncclRmaOptFlagsDefault;
-  REQUIRE(p.batch >= 1 && p.batch <= MAX_BATCH, "batch must be from 1 to %d", MAX_BATCH);
-  group_open(&p.group, rank->arg, rank, 1);
+  p.contexts = (int)option("contexts");
+  p.peers = (uint32_t)rank->count - 1;
+  p.peer = 1;
+  REQUIRE(p.batch >= 1 && p.contexts >= 1 && p.peers >= 1, "batch and contexts must be 1 or more, and ranks 2 or more");
+  p.requests = map_pages(p.batch * sizeof *p.requests);
+  group_open(&p.group, rank->arg, rank, p.contexts);
   group_register(&p.group, p.batch * p.size, p.signals);
   rank_barrier(rank);
   if (rank->id == 0) run_threads(1, put_from_one_thread, &p);
   // A put may finish before its signal has landed.
   uint64_t issued = (uint64_t)rank_sum(rank, (double)p.issued), arrived = 0;
-  for (int tries = 0; rank->id == 1 && arrived != issued; tries++, sleep_ms(1)) {
+  for (int tries = 0; arrived != issued; tries++, sleep_ms(1)) {
     REQUIRE(tries < 5000, "%.0f signals arrived of %.0f", (double)arrived, (double)issued);
-    arrived = 0;
-    for (size_t i = 0; i < p.signals; i++) arrived += __atomic_load_n(&p.group.signals[i], __ATOMIC_ACQUIRE);
+    uint64_t here = 0;
+    for (size_t i = 0; i < p.signals; i++) here += __atomic_load_n(&p.group.signals[i], __ATOMIC_ACQUIRE);
+    arrived = (uint64_t)rank_sum(rank, (double)here);
   }
   rank_barrier(rank);
   group_close(&p.group);
+  unmap_pages(p.requests, p.batch * sizeof *p.requests);
 }
 
 void bench_put(void) {
   struct plugin plugin;
   plugin_open(&plugin);
-  run_threads(2, put_rank, &plugin);
+  run_threads((int)option("ranks"), put_rank, &plugin);
   plugin_close(&plugin);
 }

@@ -7,11 +7,10 @@
 
 bool channel_post(struct channel *c, size_t size) {
   void *data = channel_slot(c, c->posted), **request = &c->requests[c->posted % STEPS], *profiled = NULL;
-  int tag = 0;
   if (c->sends)
-    CHECK(c->net->isend(c->comm, data, size, tag, c->mhandle, profiled, request));
+    CHECK(c->net->isend(c->comm, data, size, c->tag, c->mhandle, profiled, request));
   else
-    CHECK(c->net->irecv(c->comm, 1, &data, &c->slot_size, &tag, &c->mhandle, &profiled, request));
+    CHECK(c->net->irecv(c->comm, 1, &data, &c->slot_size, &c->tag, &c->mhandle, &profiled, request));
   c->posted += *request != NULL;
   return *request;
 }

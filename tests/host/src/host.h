@@ -43,6 +43,8 @@ uint64_t option(const char *name);
 
 double now_ns(void);
 double cpu_ns(void);
+// How often the threads other than the calling one have gone to sleep, and so have been woken.
+double other_threads_wakeups(void);
 int count_descriptors(void);
 int count_threads(void);
 double mapped_bytes(void);
@@ -101,6 +103,7 @@ struct channel {
   unsigned depth;        // steps in flight, at most STEPS
   uint64_t posted, done; // steps
   void *requests[STEPS];
+  int tag;  // of the next step
   int size; // of the last step that finished
 };
 
@@ -174,7 +177,7 @@ void background_stop(struct background *background);
 
 void allreduce_run(const struct rank *rank, const struct plugin *plugin);
 void alltoall_run(const struct rank *rank, const struct plugin *plugin);
-void bench_stream(void), bench_trickle(void), bench_empty(void), bench_gap(void), bench_put(void);
+void bench_stream(void), bench_grouped(void), bench_trickle(void), bench_empty(void), bench_gap(void), bench_put(void);
 void bench_pingpong(void), bench_flow(void);
 void bench_connect(void), bench_setup(void), bench_idle(void);
 void driven(void);

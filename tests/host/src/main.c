@@ -36,10 +36,11 @@ static const struct scenario {
     {"driven", driven, "ranks=2 first=0 threads=1 links=1 size=16K onesided=0", "ranks that take each step on command"},
 
     {"stream", bench_stream, "size=64 burst=8 threads=1 " TIMED, "cost of a message, when steps become ready in bursts"},
+    {"grouped", bench_grouped, "size=64 " TIMED, "the same, when 8 sends fill one receive"},
     {"trickle", bench_trickle, "size=64 connections=16 " TIMED, "the same, with one step ready at a time"},
     {"empty", bench_empty, "size=64 " TIMED, "cost of a test with nothing to report"},
     {"gap", bench_gap, "size=64 gap_us=1000 poll=1 yield=0 count=31", "cost of a message after polling, or after sleep"},
-    {"put", bench_put, "size=64 batch=16 signals=16 hint=1 " TIMED, "cost of a put with signal"},
+    {"put", bench_put, "size=64 batch=16 signals=16 hint=1 ranks=2 contexts=1 " TIMED, "cost of a put with signal, to each peer and context in turn"},
     {"pingpong", bench_pingpong, "size=64 count=4000", "one-way latency between processes"},
     {"flow", bench_flow, "size=64K warm_ms=200 ms=120", "bandwidth between processes, with 8 steps in flight"},
     {"connect", bench_connect, "connections=500", "time and resources to open connections, both ends together"},

@@ -1,6 +1,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <stdio.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -15,6 +16,13 @@ static double read_clock(clockid_t clock) {
 
 double now_ns(void) { return read_clock(CLOCK_MONOTONIC); }
 double cpu_ns(void) { return read_clock(CLOCK_PROCESS_CPUTIME_ID); }
+
+double other_threads_wakeups(void) {
+  struct rusage process, thread;
+  getrusage(RUSAGE_SELF, &process);
+  getrusage(RUSAGE_THREAD, &thread);
+  return (double)(process.ru_nvcsw - thread.ru_nvcsw);
+}
 
 static int count_entries(const char *path) {
   DIR *dir = opendir(path);
