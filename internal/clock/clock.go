@@ -4,7 +4,7 @@
 // waking that its peers are late. The kernel has no clock that leaves such time out, and
 // a library cannot have SIGCONT, which the freezer does not send anyway. So a heartbeat
 // reads the clock, and a gap between two readings that is too long was a stop. A stop
-// of under 0.3 s may pass unseen, and a longer one counts as 50 ms.
+// of under 0.35 s may pass unseen, and a longer one counts as 50 ms.
 //
 // The heartbeat runs while a [Timer] does, and for 10 s after each other use. So an idle
 // process pays nothing, and whoever keeps an [Instant] for longer polls or sets a timer.
@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	beat       = 200 * time.Millisecond
+	beat       = 250 * time.Millisecond
 	longestGap = beat + 100*time.Millisecond
 	// stopCredit is what a stop counts as. Were it nothing, no deadline would ever pass
 	// in a process that runs only in short bursts.
@@ -90,16 +90,27 @@ func Since(i Instant) time.Duration { return Now().Sub(i) }
 // now needs mu.
 func now() Instant {
 	if process.read(time.Since(origin)) {
-		heartbeat = time.AfterFunc(beat, pulse)
+		heartbeat = time.AfterFunc(untilBeat(), pulse)
 	}
 	return process.now
+}
+
+func untilBeat() time.Duration { return beat - time.Since(origin)%beat }
+
+// OnBeat adjusts the pause of a periodic task, by less than a beat of 250 ms, so that it ends on a beat.
+// Whenever a timer fires, Go's threads wake about eight times, however many fire with it.
+func OnBeat(pause time.Duration) time.Duration {
+	if pause < beat {
+		return pause
+	}
+	return untilBeat() + pause.Round(beat) - beat
 }
 
 func pulse() {
 	mu.Lock()
 	defer mu.Unlock()
 	if process.pulse(time.Since(origin)) {
-		heartbeat.Reset(beat)
+		heartbeat.Reset(untilBeat())
 	}
 }
 

@@ -65,15 +65,22 @@ INLINE void add(struct keel_wr *w, uint64_t id, const struct keel_nic *nic, cons
   w->wr.wr.atomic.rkey = sum->to->key;
 }
 
-// Builds the next piece of an operation's data, and reports whether that was the last.
-INLINE bool move(struct keel_wr *w, uint64_t id, struct keel_lane *lane, const struct keel_op *op) {
-  uint64_t sent = lane->sent;
-  uint64_t left = op->size - sent;
+INLINE void move(struct keel_wr *w, uint64_t id, const struct keel_lane *lane, const struct keel_op *op, uint64_t offset, uint32_t size) {
+  bool reads = op->r.kind == KEEL_GET;
+  set_wr(w, reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, id, op->local.addr + offset, op->local.key, size);
+  set_remote(w, op->remote.addr + offset, op->remote.key);
+  if (!reads && size <= lane->max_inline && !op->opaque) w->wr.send_flags = IBV_SEND_INLINE;
+}
+
+// Whether the operation has data, and one request takes it all.
+static inline bool in_one_piece(const struct keel_lane *lane, const struct keel_op *op) { return op->size - 1 < lane->max_piece; }
+
+// Builds the next piece of data that is more than the port takes at once, and reports whether that was the last.
+APART bool move_piece(struct keel_wr *w, uint64_t id, struct keel_lane *lane, const struct keel_op *op) {
+  uint64_t left = op->size - lane->sent;
   uint32_t piece = left < lane->max_piece ? (uint32_t)left : lane->max_piece;
-  set_wr(w, op->r.kind == KEEL_GET ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, id, op->local.addr + sent, op->local.key, piece);
-  set_remote(w, op->remote.addr + sent, op->remote.key);
-  if (op->r.kind == KEEL_PUT && piece <= lane->max_inline && !op->opaque) w->wr.send_flags = IBV_SEND_INLINE;
-  lane->sent = piece == left ? 0 : sent + piece;
+  move(w, id, lane, op, lane->sent, piece);
+  lane->sent = piece == left ? 0 : lane->sent + piece;
   return piece == left;
 }
 
@@ -90,17 +97,35 @@ APART void complete_in_turn(struct keel_wr *w, uint64_t id, const struct keel_la
   }
 }
 
+static inline uint64_t id_of(const struct keel_op *op) { return (uint64_t)op->lane << 32 | KEEL_ID_LANE; }
+
+// Posts a chain of so many requests, whose completion finishes so many operations.
+INLINE void end_chain(struct keel_rma *c, struct keel_lane *lane, struct keel_nic *nic, struct keel_wr *chain, uint32_t used, uint32_t ops) {
+  struct keel_wr *last = &chain[used - 1];
+  last->wr.wr_id |= (used << COUNT_BITS | ops) << KEEL_ID_BITS;
+  last->wr.send_flags |= IBV_SEND_SIGNALED;
+  // A chain that is refused has no signalled end to give its room back. The CQ has slack for the part that was taken.
+  if (RARELY(!post_chain(&c->head, lane->qp, chain, last))) {
+    lane->paused = true;
+    return;
+  }
+  lane->slots -= used;
+  nic->budget -= used;
+}
+
 // Posts as many of a lane's waiting operations as fit in so many requests.
 INLINE void post_lane(struct keel_rma *c, struct keel_lane *lane, struct keel_nic *nic, uint32_t room) {
   struct keel_wr chain[KEEL_CHAIN];
   struct keel_wr *w = chain;
   struct keel_op *op = lane->waiting;
-  uint64_t id = (uint64_t)op->lane << 32 | KEEL_ID_LANE;
+  uint64_t id = id_of(op);
   struct addition sum = {0};
   uint32_t ops = 0;
   while (op && w + STEP <= chain + room && ops < MAX_COUNT) {
-    if (op->size) {
-      if (RARELY(!move(w++, id, lane, op))) continue;
+    if (in_one_piece(lane, op)) {
+      move(w++, id, lane, op, 0, (uint32_t)op->size);
+    } else if (RARELY(op->size)) {
+      if (!move_piece(w++, id, lane, op)) continue;
     } else if (!op->r.signals) {
       complete_in_turn(w++, id, lane, nic, op);
     }
@@ -120,17 +145,7 @@ INLINE void post_lane(struct keel_rma *c, struct keel_lane *lane, struct keel_ni
   }
   if (RARELY(sum.to)) add(w++, id, nic, &sum);
   lane->waiting = op;
-
-  uint32_t used = (uint32_t)(w - chain);
-  w[-1].wr.wr_id = id | (used << COUNT_BITS | ops) << KEEL_ID_BITS;
-  w[-1].wr.send_flags |= IBV_SEND_SIGNALED;
-  // A chain that is refused has no signalled end to give its room back. The CQ has slack for the part that was taken.
-  if (RARELY(!post_chain(&c->head, lane->qp, chain, w - 1))) {
-    lane->paused = true;
-    return;
-  }
-  lane->slots -= used;
-  nic->budget -= used;
+  end_chain(c, lane, nic, chain, (uint32_t)(w - chain), ops);
 }
 
 // Step 4.
@@ -172,33 +187,75 @@ INLINE void submit(struct keel_rma *c) {
 
 // Step 2.
 
-INLINE void enqueue(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
-  if (RARELY(lane->status)) {
-    op->r.failed = (uint8_t)lane->status;
-    STORE(op->r.pending, 0);
-    return;
-  }
+INLINE void join_lane(struct keel_lane *lane, struct keel_op *op) {
   if (lane->oldest) {
     lane->newest->r.next = &op->r;
   } else {
     lane->oldest = op;
   }
   lane->newest = op;
-  if (!lane->waiting) lane->waiting = op;
   STORE(lane->posted, lane->posted + 1);
+}
+
+INLINE void enqueue(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
+  if (RARELY(lane->status)) {
+    op->r.failed = (uint8_t)lane->status;
+    STORE(op->r.pending, 0);
+    return;
+  }
+  join_lane(lane, op);
+  if (!lane->waiting) lane->waiting = op;
   if (!lane->listed) append(&c->ready, lane);
 }
 
-// A post may not ask for a retry, so it waits for the owner word.
-int keel_rma_enqueue(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
-  lock(&c->head);
-  c->held_ops++;
-  c->held_bytes += op->size;
-  bool waits = op->r.hinted && c->held_ops < MAX_HELD_OPS && c->held_bytes <= KEEL_EAGER_BYTES;
-  enqueue(c, lane, op);
-  if (!waits) submit(c);
+APART int submit_and_unlock(struct keel_rma *c) {
+  submit(c);
   unlock(&c->head);
   return KEEL_OK;
+}
+
+// Whether nothing waits ahead of an operation, and nothing stands in the way of posting it whole.
+static inline bool may_go_alone(const struct keel_rma *c, const struct keel_lane *lane, const struct keel_op *op) {
+  return !c->head.software && !c->ready.first && !c->starved && !LOAD(c->head.status) && !lane->status && !lane->waiting &&
+         !lane->paused && lane->slots >= STEP && c->nics[lane->nic].budget >= STEP && in_one_piece(lane, op);
+}
+
+// Steps 2 and 3 for such an operation, in half the instructions.
+APART int post_alone_and_unlock(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
+  struct keel_nic *nic = &c->nics[lane->nic];
+  struct keel_wr chain[STEP];
+  join_lane(lane, op);
+  move(&chain[0], id_of(op), lane, op, 0, (uint32_t)op->size);
+  if (op->r.signals) {
+    add(&chain[1], id_of(op), nic, &(struct addition){.to = &op->signal, .value = op->value});
+    end_chain(c, lane, nic, chain, 2, 1);
+  } else {
+    end_chain(c, lane, nic, chain, 1, 1);
+  }
+  unlock(&c->head);
+  return KEEL_OK;
+}
+
+INLINE int enqueue_and_unlock(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
+  bool hinted = op->r.hinted;
+  if (!hinted && may_go_alone(c, lane, op)) return post_alone_and_unlock(c, lane, op);
+  c->held_ops++;
+  c->held_bytes += op->size;
+  enqueue(c, lane, op);
+  if (!hinted || c->held_ops >= MAX_HELD_OPS || c->held_bytes > KEEL_EAGER_BYTES) return submit_and_unlock(c);
+  unlock(&c->head);
+  return KEEL_OK;
+}
+
+// A post may not ask for a retry, so it waits for the owner word.
+APART int wait_and_enqueue(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
+  keel_lock(&c->head);
+  return enqueue_and_unlock(c, lane, op);
+}
+
+// Each way out is a jump, so a hinted operation saves no registers.
+int keel_rma_enqueue(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
+  return RARELY(!try_lock(&c->head)) ? wait_and_enqueue(c, lane, op) : enqueue_and_unlock(c, lane, op);
 }
 
 // Flushes.
@@ -226,7 +283,9 @@ APART void visit_next_nic(struct keel_rma *c, struct keel_op *op) {
 
 int keel_rma_flush(struct keel_rma *c, int index, uint32_t rank, struct keel_op **request) {
   *request = NULL;
-  int result = admit_op(c, index, rank);
+  struct keel_lane *lane;
+  uint32_t position;
+  int result = admit_op(c, index, rank, &lane, &position);
   if (result) return result;
   lock(&c->head);
   if (c->unflushed) {
@@ -296,20 +355,27 @@ APART void try_progress(struct keel_rma *c, const struct keel_op *awaited) {
   unlock(&c->head);
 }
 
+INLINE int reap(struct keel_op *op, int *done) {
+  if (RARELY(op->r.failed)) return keel_report(op->r.head, op->r.failed);
+  give_back(op->r.head, &op->r);
+  *done = 1;
+  return KEEL_OK;
+}
+
+APART int progress_and_reap(struct keel_rma *c, struct keel_op *op, int *done) {
+  try_progress(c, op);
+  // The status is read first, so that an operation which finished before the context failed is not failed with it.
+  uint32_t status = LOAD(c->head.status);
+  if (!LOAD(op->r.pending)) return reap(op, done);
+  return RARELY(status) ? keel_report(&c->head, status) : KEEL_OK;
+}
+
 int keel_rma_test(struct keel_op *op, int *done) {
   *done = 0;
   if (RARELY(keel_forked)) return KEEL_USAGE;
   if (RARELY(!op || op->r.kind == KEEL_FREE)) return KEEL_ARGUMENT;
   struct keel_rma *c = (struct keel_rma *)op->r.head;
-  if (LOAD(op->r.pending) || LOAD(c->ready.first)) {
-    try_progress(c, op);
-    uint32_t status = LOAD(c->head.status);
-    if (LOAD(op->r.pending)) return RARELY(status) ? keel_report(&c->head, status) : KEEL_OK;
-  }
-  if (RARELY(op->r.failed)) return keel_report(&c->head, op->r.failed);
-  give_back(&c->head, &op->r);
-  *done = 1;
-  return KEEL_OK;
+  return LOAD(op->r.pending) || LOAD(c->ready.first) ? progress_and_reap(c, op, done) : reap(op, done);
 }
 
 int keel_rma_progress(struct keel_rma *c) {

@@ -76,7 +76,7 @@ struct keel_lane {
   struct keel_target far_sink;
   // Owner, with STORE for reports, which take no owner word.
   uint64_t posted, finished, bytes;
-};
+} __attribute__((aligned(64)));
 
 struct keel_lane_list {
   struct keel_lane *first, *last;
@@ -121,8 +121,8 @@ void keel_lane_retire(struct keel_rma *c, struct keel_lane *lane, uint32_t ops);
 int keel_rma_enqueue(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op);
 void keel_rma_note_get(struct keel_rma *c, const struct keel_lane *lane, struct keel_place into);
 
-// Returns KEEL_OK if there is a lane for this index and rank, and a request to take.
-INLINE int admit_op(struct keel_rma *c, int index, uint32_t rank) {
+// Returns KEEL_OK if this index and rank have a lane, at the given position, and there is a request to take.
+INLINE int admit_op(struct keel_rma *c, int index, uint32_t rank, struct keel_lane **lane, uint32_t *position) {
   struct keel_head *h = &c->head;
   if (RARELY(keel_forked)) return KEEL_USAGE;
   // A post may not ask for a retry. While an error is withheld, it yields a request that stays pending.
@@ -130,8 +130,10 @@ INLINE int admit_op(struct keel_rma *c, int index, uint32_t rank) {
   int result = RARELY(status) ? keel_report(h, status) : KEEL_OK;
   if (RARELY(result)) return result;
   if (RARELY((uint32_t)index >= c->indices)) return failure(keel_reject(h, KEEL_BAD_INDEX, (uint64_t)index, c->indices, 0));
-  if (RARELY(rank >= c->ranks || !c->lanes[(uint32_t)index * c->ranks + rank].connected))
-    return failure(keel_reject(h, KEEL_BAD_RANK, rank, c->ranks, 0));
+  if (RARELY(rank >= c->ranks)) return failure(keel_reject(h, KEEL_BAD_RANK, rank, c->ranks, 0));
+  *position = (uint32_t)index * c->ranks + rank;
+  *lane = &c->lanes[*position];
+  if (RARELY(!(*lane)->connected)) return failure(keel_reject(h, KEEL_BAD_RANK, rank, c->ranks, 0));
   return RARELY(!h->free) ? enter(h, KEEL_GROW, NULL) : KEEL_OK;
 }
 
@@ -152,14 +154,14 @@ INLINE struct keel_target remote_target(struct keel_place p, uint32_t rank, uint
 INLINE int keel_rma_post(struct keel_rma *c, int index, uint32_t rank, enum keel_kind kind, struct keel_transfer t,
                          uint32_t signal_op, bool hinted, struct keel_op **request) {
   *request = NULL;
-  int result = admit_op(c, index, rank);
+  struct keel_lane *lane;
+  uint32_t position;
+  int result = admit_op(c, index, rank, &lane, &position);
   if (!result && t.size) result = check_place(c, KEEL_OUTSIDE_LOCAL, t.local, t.size, rank);
   if (!result && t.size) result = check_place(c, KEEL_OUTSIDE_REMOTE, t.remote, t.size, rank);
   if (!result && RARELY(signal_op > KEEL_SIGNAL_ADD)) result = failure(keel_reject(&c->head, KEEL_BAD_SIGNAL_OP, signal_op, 0, 0));
   if (!result && signal_op) result = check_place(c, KEEL_OUTSIDE_SIGNAL, t.signal, sizeof(uint64_t), rank);
   if (RARELY(result)) return result;
-  uint32_t position = (uint32_t)index * c->ranks + rank;
-  struct keel_lane *lane = &c->lanes[position];
   uint32_t status = LOAD(lane->status);
   result = RARELY(status) ? keel_report(&c->head, status) : KEEL_OK;
   if (RARELY(result)) return result;

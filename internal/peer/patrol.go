@@ -3,6 +3,7 @@ package peer
 import (
 	"time"
 
+	"keel/internal/clock"
 	"keel/internal/sock"
 )
 
@@ -88,7 +89,7 @@ func (n *Node) patrol() {
 			}
 		}
 		period := min(time.Duration(len(sessions)+len(watches))*patrolPerSocket, n.settings.PeerTimeout/6)
-		timer.Reset(max(period, least))
+		timer.Reset(clock.OnBeat(max(period, least)))
 		clear(sessions)
 		clear(watches)
 		sessions, watches = sessions[:0], watches[:0]

@@ -12,6 +12,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"keel/internal/clock"
 	"keel/internal/ledger"
 	"keel/internal/logging"
 	"keel/internal/settings"
@@ -72,7 +73,7 @@ func Start(s *settings.Settings, t settings.Transport, l *ledger.Ledger, log log
 	}
 	if s.Stat || s.StuckAfter > 0 {
 		m.tasks.Go(func() {
-			for task.Sleep(ctx, min(samplePeriod, cmp.Or(s.StuckAfter/2, samplePeriod))) == nil {
+			for task.Sleep(ctx, clock.OnBeat(min(samplePeriod, cmp.Or(s.StuckAfter/2, samplePeriod)))) == nil {
 				m.sample(func(Flow) {})
 			}
 		})
