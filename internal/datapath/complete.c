@@ -26,26 +26,28 @@ INLINE bool take_sizes(struct keel_net *c, struct keel_group *g) {
   return true;
 }
 
-INLINE void advance(struct keel_net *c) {
-  for (uint32_t done = c->done; done != c->submitted; done++) {
-    struct keel_group *g = group_at(c, done);
-    bool receives = c->kind == KEEL_RECEIVE;
-    if (g->lanes || (receives && !c->head.software && !take_sizes(c, g))) return;
-    uint64_t bytes = c->head.bytes;
-    // The caller may reuse a finished request at once, so it is not touched again.
-    for (struct keel_message *m = g->first, *next; m; m = next) {
-      next = next_of(m);
-      bytes += m->size;
-      if (!receives) STORE(m->r.pending, 0);
-    }
-    if (receives) STORE(g->first->r.pending, 0);
-    c->done_position += g->width;
-    STORE(c->head.bytes, bytes);
-    STORE(c->done, done + 1);
+// Finishes the oldest group, whose lanes are all done, and reports whether it could.
+INLINE bool finish(struct keel_net *c, struct keel_group *g, bool receives) {
+  if (receives && !c->head.software && !take_sizes(c, g)) return false;
+  uint64_t bytes = c->head.bytes;
+  // The caller may reuse a finished request at once, so it is not touched again.
+  for (struct keel_message *m = g->first, *next; m; m = next) {
+    next = next_of(m);
+    bytes += m->size;
+    if (!receives) STORE(m->r.pending, 0);
   }
+  if (receives) STORE(g->first->r.pending, 0);
+  c->done_position += g->width;
+  STORE(c->head.bytes, bytes);
+  STORE(c->done, c->done + 1);
+  return true;
 }
 
-__attribute__((noinline)) void keel_net_advance(struct keel_net *c) { advance(c); }
+INLINE void advance(struct keel_net *c, bool receives) {
+  while (c->done != c->submitted && !group_at(c, c->done)->lanes && finish(c, group_at(c, c->done), receives)) continue;
+}
+
+__attribute__((noinline)) void keel_net_advance(struct keel_net *c) { advance(c, c->kind == KEEL_RECEIVE); }
 
 // Step 3.
 
@@ -57,6 +59,7 @@ INLINE bool retire(struct keel_head *h, const struct ibv_wc *wc) {
   if ((wc->wr_id & KEEL_ID_MASK) == KEEL_ID_SEND) {
     uint32_t end = (uint32_t)(wc->wr_id >> 32) + 1;
     for (; (int32_t)(end - seq) > 0; seq++) group_at(c, seq)->lanes &= ~lane;
+    advance(c, false);
   } else if ((wc->wr_id & KEEL_ID_MASK) == KEEL_ID_RECEIVE) {
     // A lane's receives complete in the order of the groups that were given it.
     while (seq != c->submitted && !(group_at(c, seq)->lanes & lane)) seq++;
@@ -64,12 +67,11 @@ INLINE bool retire(struct keel_head *h, const struct ibv_wc *wc) {
     struct keel_group *g = group_at(c, seq);
     g->lanes &= ~lane;
     if (g->width == 1) c->rings->sizes[g->position % KEEL_CREDITS] = wc->imm_data;
+    advance(c, true);
   } else {
     uint32_t *counter = (uint32_t *)(uintptr_t)wc->wr_id;
     STORE(*counter, *counter - 1);
-    return true;
   }
-  advance(c);
   return true;
 }
 
@@ -127,11 +129,12 @@ int keel_net_try_progress(struct keel_net *c) {
 
 INLINE int reap(struct keel_net *c, struct keel_message *m, int *done, int *sizes) {
   if ((int32_t)(m->seq + 1 - c->tested) > 0) c->tested = m->seq + 1;
-  for (struct keel_message *next; m; m = next) {
-    next = m->r.kind == KEEL_RECEIVE ? next_of(m) : NULL;
+  do {
+    struct keel_message *next = RARELY(m->r.next) && m->r.kind == KEEL_RECEIVE ? next_of(m) : NULL;
     if (sizes) *sizes++ = (int)m->size;
     give_back(&c->head, &m->r);
-  }
+    m = next;
+  } while (m);
   *done = 1;
   // Submitting at every test would break a sliding window into batches of one.
   return c->tested != c->posted && caught_up(c) ? keel_net_try_submit(c) : KEEL_OK;

@@ -100,7 +100,7 @@ struct keel_net {
   struct keel_head head;
   struct keel_rings *rings;  // set-up: NULL on TCP
   uint8_t kind;              // set-up: KEEL_SEND or KEEL_RECEIVE
-  bool truncates;            // set-up: every send is treated as by keel_isend_truncating
+  bool truncates;            // set-up, then caller: on verbs, a send that is larger than its receive is cut to fit
   bool paused;               // owner: nothing is submitted, while Go replaces the path
   bool flushless;            // owner: the path takes no more flushes
   uint32_t max_width, max_size;  // set-up
@@ -118,6 +118,7 @@ struct keel_net {
   uint32_t flushes;  // caller, with STORE: those that it has not yet seen finish
   // Caller: a bit for each send that waits for the rest of its group. STORE publishes its place in filling.
   uint32_t filled;
+  uint32_t filling_width;  // caller: of that group
 
   uint32_t nlanes;         // set-up
   uint32_t stripes;        // set-up: how many lanes the receiver gives each group
@@ -136,7 +137,7 @@ struct keel_net {
 
 // For the caller.
 int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, struct keel_message **request);
-// The same, but on verbs a send that is larger than its receive is cut to fit.
+// The same, for the tables of an NCCL that relies on truncation.
 int keel_isend_truncating(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
                           struct keel_message **request);
 int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, const int *tags, struct keel_region **regions,

@@ -73,19 +73,30 @@ APART bool post_receives(struct keel_net *c, uint32_t index) {
   return true;
 }
 
-// Gives a group the next lanes in turn, and reports whether each has a receive for it.
-INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
+INLINE bool claim_receive(struct keel_net *c, uint32_t index) {
+  if (RARELY(!c->lanes[index].receives) && !post_receives(c, index)) return false;
+  c->lanes[index].receives--;
+  return true;
+}
+
+APART bool assign_several(struct keel_net *c, struct keel_group *g) {
   uint32_t turn = c->turn;
   uint64_t lanes = 0;
   for (uint32_t stripe = 0; stripe < c->stripes; stripe++) {
-    if (RARELY(!c->lanes[turn].receives) && !post_receives(c, turn)) return false;
-    c->lanes[turn].receives--;
+    if (!claim_receive(c, turn)) return false;
     lanes |= 1ull << turn;
     turn = turn + 1 == c->nlanes ? 0 : turn + 1;
   }
   g->lanes = lanes;
   c->turn = turn;
   return true;
+}
+
+// Gives a group the next lanes in turn, and reports whether each has a receive for it.
+INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
+  if (c->nlanes > 1) return assign_several(c, g);
+  g->lanes = 1;
+  return claim_receive(c, 0);
 }
 
 // The credit is stored in whole words, which the stamp can read back without waiting for the stores to retire.

@@ -15,37 +15,51 @@
 
 // Step 2.
 
-static inline bool arrived(const struct keel_net *c, uint32_t position) {
+static inline bool has_begun_to_arrive(const struct keel_net *c, uint32_t position) {
+  return LOAD(credit_at(c, position)->position) == position;
+}
+
+INLINE bool arrived(const struct keel_net *c, uint32_t position) {
   const struct keel_credit *credit = credit_at(c, position);
-  return LOAD(credit->position) == position && keel_stamp((const keel_word *)credit) == LOAD(credit->stamp);
+  return has_begun_to_arrive(c, position) && keel_stamp((const keel_word *)credit) == LOAD(credit->stamp);
 }
 
 // Returns the width of the oldest unfilled receive once all its credits are there, or else 0.
-// If recovery reissues a credit meanwhile, all that is read of it before step 5 stays the same.
-INLINE uint32_t offered(const struct keel_net *c) {
-  if (!c->filled && !arrived(c, c->position)) return 0;
+APART uint32_t offered_width(const struct keel_net *c) {
+  if (!arrived(c, c->position)) return 0;
   uint32_t width = credit_at(c, c->position)->width;
   if (RARELY(width > KEEL_GROUP)) return 0;
-  for (uint32_t i = 1; i < width && !c->filled; i++)
+  for (uint32_t i = 1; i < width; i++)
     if (!arrived(c, c->position + i)) return 0;
   return width;
 }
 
-// Step 3.
+// Step 3. If recovery reissues a credit meanwhile, all that is read of it before step 5 stays the same.
 
-INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data, size_t size, int tag, struct keel_region *region,
-                bool truncate, struct keel_message **request) {
-  uint32_t i = 0;
+// Reports whether a send may go to a credit's buffer, perhaps cut to fit.
+static inline bool fits(const struct keel_net *c, const struct keel_credit *credit, size_t *size) {
+  if (RARELY(*size > credit->size) && c->truncates) *size = credit->size;
+  return *size <= credit->size;
+}
+
+COLD APART int refuse_oversize(struct keel_net *c, const struct keel_credit *credit, size_t size) {
+  return keel_report(&c->head, keel_reject(&c->head, KEEL_OVERSIZE, size, credit->size, 0));
+}
+
+// For a receive of several buffers.
+APART int fill_group(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, struct keel_message **request) {
+  uint32_t filled = c->filled;
+  uint32_t width = filled ? c->filling_width : offered_width(c);
+  uint32_t i = (uint32_t)__builtin_ctz(~filled);
   while (i < width && (filled >> i & 1 || credit_at(c, c->position + i)->tag != tag)) i++;
-  if (i == width) return KEEL_OK;
-  uint32_t room = credit_at(c, c->position + i)->size;
-  if (RARELY(size > room) && (truncate || c->truncates)) size = room;
-  if (RARELY(size > room)) return keel_report(&c->head, keel_reject(&c->head, KEEL_OVERSIZE, size, room, 0));
+  if (i >= width) return KEEL_OK;
+  const struct keel_credit *credit = credit_at(c, c->position + i);
+  if (RARELY(!fits(c, credit, &size))) return refuse_oversize(c, credit, size);
   *request = new_message(c, KEEL_SEND, data, size, tag, region);
-  if (width == 1) return post_group(c, request, 1, size);
 
   // Deregistration may be looking through filling at this moment.
   STORE(c->filling[i], *request);
+  c->filling_width = width;
   filled |= 1u << i;
   if (filled + 1 != 1u << width) {
     STORE(c->filled, filled);
@@ -58,35 +72,39 @@ INLINE int fill(struct keel_net *c, uint32_t width, uint32_t filled, void *data,
   return result;
 }
 
+// For a receive of one buffer, or on TCP.
+APART int send_alone(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, struct keel_message **request) {
+  if (!c->head.software) {
+    const struct keel_credit *credit = credit_at(c, c->position);
+    if (!arrived(c, c->position) || credit->width != 1 || credit->tag != tag) return KEEL_OK;
+    if (RARELY(!fits(c, credit, &size))) return refuse_oversize(c, credit, size);
+  }
+  *request = new_message(c, KEEL_SEND, data, size, tag, region);
+  return post_group(c, request, 1, size);
+}
+
 // Step 1.
 
-INLINE int isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, bool truncate,
-                 struct keel_message **request) {
+int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, struct keel_message **request) {
   *request = NULL;
   int result;
   if (!admit(c, KEEL_SEND, &result)) return result;
   if (RARELY(size > c->max_size)) return keel_reject(&c->head, KEEL_TOO_LARGE, size, c->max_size, 0);
   result = check_region(c, region, (uintptr_t)data, size);
   if (RARELY(result)) return result;
+  // Without a credit the batch cannot grow, and the receiver may be waiting for it.
+  if (!c->head.software && !has_begun_to_arrive(c, c->position)) return c->posted == LOAD(c->submitted) ? KEEL_OK : keel_net_try_submit(c);
   // A caller that is told to retry need not test meanwhile.
   if (RARELY(!has_room(c, 1))) return keel_net_try_progress(c);
-  if (c->head.software) {
-    *request = new_message(c, KEEL_SEND, data, size, tag, region);
-    return post_group(c, request, 1, size);
-  }
-  uint32_t width = offered(c);
-  // This compiles fill twice, since a group of one needs none of its loops.
-  return width == 1 ? fill(c, 1, 0, data, size, tag, region, truncate, request)
-                    : fill(c, width, c->filled, data, size, tag, region, truncate, request);
-}
-
-int keel_isend(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region, struct keel_message **request) {
-  return isend(c, data, size, tag, region, false, request);
+  // The credit may still be torn, so this width only picks who will check it.
+  bool alone = c->head.software || (!c->filled && LOAD(credit_at(c, c->position)->width) == 1);
+  return alone ? send_alone(c, data, size, tag, region, request) : fill_group(c, data, size, tag, region, request);
 }
 
 int keel_isend_truncating(struct keel_net *c, void *data, size_t size, int tag, struct keel_region *region,
                           struct keel_message **request) {
-  return isend(c, data, size, tag, region, true, request);
+  c->truncates = true;
+  return keel_isend(c, data, size, tag, region, request);
 }
 
 // Step 5.
