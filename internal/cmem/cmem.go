@@ -104,20 +104,6 @@ func Unmap(l *ledger.Ledger, b []byte) error {
 	return os.NewSyscallError("munmap", unix.MunmapPtr(unsafe.Pointer(&b[0]), uintptr(len(b))))
 }
 
-// CopyForward copies from the first byte to the last, which copy does not. A GPU
-// that polls a flag in the destination then never sees it before the data ahead of it.
-//
-//go:norace
-func CopyForward(to Addr, from []byte) {
-	const unit = 16
-	for ; len(from) >= unit; to, from = to+unit, from[unit:] {
-		*At[[unit]byte](to) = [unit]byte(from)
-	}
-	for i, b := range from {
-		*At[byte](to + Addr(i)) = b
-	}
-}
-
 // Add adds to a word atomically. Like [CopyForward] and like a NIC, it is hidden from
 // the race detector, which cannot see the order that messages between ranks create.
 func Add(at Addr, value uint64) { C.keel_add(C.uintptr_t(at), C.uint64_t(value)) }

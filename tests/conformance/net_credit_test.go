@@ -46,3 +46,39 @@ func TestHalfWrittenCreditsAreNotUsed(t *testing.T) {
 		}
 	})
 }
+
+// NCCL calls memory on the host's NUMA nodes host memory even if only the GPU may touch it.
+func TestSmallSendsFromADMABufAreNotInlined(t *testing.T) {
+	on{newest: true, simulated: true, rig: hardware(gpuDirect(harness.DMABuf))}.net(t, func(s suite) {
+		link := s.Link(s.table)
+		source := s.Process(0).Alloc(8, harness.DMABuf)
+		s.Must(source.Fill(1))
+		from, to := must(link.Send.Register(source.As(harness.HostDMABuf)))(s), link.Recv.Memory(8, harness.Host)
+		must(link.Transfer(from.Span, to.Span))(s)
+		s.Must(to.Check(1))
+	})
+}
+
+// The receiver offers more only once it has all that was sent, and the sender only retries.
+func TestSendsThatWaitForABatchLeaveWhenCreditsRunOut(t *testing.T) {
+	on{contract: true, newest: true, simulated: true}.net(t, func(s suite) {
+		const count = 4
+		link := s.Link(s.table)
+		from, to := link.Send.Memory(8, harness.Host), link.Recv.Memory(8*count, harness.Host)
+		var receives, sends []*harness.Request
+		for i := range count {
+			receives = append(receives, must(link.Recv.Expect(to.Slot(i, 8)))(s))
+		}
+		s.Must(s.Poll(func() (bool, error) {
+			send, err := link.Send.Isend(from.Span)
+			if send != nil {
+				sends = append(sends, send)
+			}
+			if err != nil {
+				return false, err
+			}
+			return harness.Advance(receives...)
+		}))
+		s.Wait(sends...)
+	})
+}
