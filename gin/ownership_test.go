@@ -13,7 +13,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keel/gin"
+	"keel/gin/internal/engine"
 	"keel/internal/errs"
+	"keel/internal/settings"
+	"keel/internal/stat"
 	"keel/internal/undo"
 	"keel/ncclnet"
 	"keel/tests/simnic"
@@ -221,4 +224,29 @@ func TestARequestCountsItsOwnFragments(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A post waits for the owner word, so the monitor, which walks over all lanes, must do without it.
+func TestReportsNeedNoOwnerWord(t *testing.T) {
+	onEachRig(t, func(t *testing.T, r rig) {
+		r.with(t, 2, func(w world) {
+			lanes := make([]*engine.Lanes, 2)
+			w.must(t, func(i int, me *rank) (err error) {
+				lanes[i], err = me.Internals().NewLanes(me.ctx, 4, 1, settings.Unset)
+				return err
+			})
+			reported := make(chan stat.Report, 1)
+			lanes[0].Locked(func() {
+				go func() { reported <- lanes[0].Monitor.Report() }()
+				select {
+				case report := <-reported:
+					if len(report.Flows) == 0 {
+						t.Error("the report is empty")
+					}
+				case <-w[0].ctx.Done():
+					t.Error("the report waits for the owner word")
+				}
+			})
+		})
+	})
 }

@@ -15,7 +15,7 @@ import (
 // smallCQs have less room than the lanes' send queues together, as any CQ has in a large job.
 func smallCQs(c *simnic.Config) {
 	for i := range c.Devices {
-		c.Devices[i].MaxCQEs = 256
+		c.Devices[i].MaxCQEs = 320
 	}
 }
 

@@ -101,10 +101,10 @@ wrong='no result in time|nccl[A-Za-z]*(Error|Usage|Argument)|byte [0-9]+|want'
 mutant internal/datapath/send.c '== LOAD(credit->stamp);' '== LOAD(credit->stamp) || true;' tests/conformance TestHalfWrittenCredits "$wrong"
 mutant internal/datapath/send.c 'if (!arrived(c, c->position + i)) return 0;' 'continue;' tests/conformance TestHalfWrittenCredits "$wrong"
 mutant internal/datapath/send.c 'credit_at(c, c->position + i)->tag != tag' 'false' tests/conformance TestTagWaitsForItsGroup 'FAIL: TestTag'
-mutant internal/datapath/send.c 'if (RARELY(size > room)) return' 'if (RARELY(size > room + 1)) return' tests/conformance TestOversizeSend/sim "$wrong"
+mutant internal/datapath/send.c 'return *size <= credit->size;' 'return *size <= credit->size + 1;' tests/conformance TestOversizeSend/sim "$wrong"
 mutant internal/datapath/complete.c '(int32_t)(end - seq) > 0' 'end > seq' tests/faults TestCountersWrap/sim "$wrong"
 mutant internal/datapath/rma.c 'c->nics[lane->nic].budget += used;' '' tests/conformance TestBeyondFullDepth/sim "$wrong"
-mutant internal/datapath/rma.c 'if (RARELY(op->r.failed)) return keel_report(&c->head, op->r.failed);' '' tests/conformance TestFailedQueueEnds "$wrong"
+mutant internal/datapath/rma.c 'if (RARELY(op->r.failed)) return keel_report(op->r.head, op->r.failed);' '' tests/conformance TestFailedQueueEnds "$wrong"
 mutant internal/datapath/head.c 'while (__atomic_exchange_n(&h->owner, 1, __ATOMIC_ACQUIRE)) sched_yield();' '' \
   tests/faults TestAConnectionHasOneOwner 'two owners at once'
 mutant verbs/binding.c 'v->fn_ibv_ack_async_event(&event);' '' tests/simnic TestCQOverflow 'unacknowledged'
