@@ -21,7 +21,9 @@ type Config struct {
 	Job string
 	// Device is the index of the NIC or interface to use.
 	Device int
-	Net    ncclnet.Options
+	// Fuse, unless it is empty, lists devices to use as one in the place of Device; see [ncclnet.Net.Fuse].
+	Fuse []int
+	Net  ncclnet.Options
 }
 
 // Join meets the other ranks and returns their group. Ranks may come in any order,
@@ -51,12 +53,23 @@ func JoinEnv(ctx context.Context) (*Group, error) {
 	return Join(ctx, c)
 }
 
+func listen(net *ncclnet.Net, c Config) (*ncclnet.Listener, error) {
+	if len(c.Fuse) == 0 {
+		return net.Listen(c.Device)
+	}
+	device, err := net.Fuse(c.Fuse...)
+	if err != nil {
+		return nil, err
+	}
+	return net.Listen(device)
+}
+
 func join(ctx context.Context, net *ncclnet.Net, c Config) (*Group, error) {
 	ticket := &rendezvous.Ticket{Job: sha256.Sum256([]byte(c.Job)), Rank: uint32(c.Rank), Size: uint32(c.Size)}
 	for round := range rounds(c.Size) {
 		ticket.Wanted = append(ticket.Wanted, uint32(below(c.Rank, c.Size, round)))
 	}
-	l, cannotListen := net.Listen(c.Device)
+	l, cannotListen := listen(net, c)
 	if cannotListen != nil {
 		ticket.Failure = cannotListen.Error()
 	} else {

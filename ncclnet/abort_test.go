@@ -3,7 +3,7 @@ package ncclnet
 import "testing"
 
 func TestAbortWithoutACauseEndsEveryRequest(t *testing.T) {
-	p := newTCPPair(t, 0, nil)
+	p := newTCPPair(t, 0, nil, nil)
 	p.connect()
 	receive := p.receive(8)
 	p.receiver.Abort(nil)

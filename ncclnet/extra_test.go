@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"maps"
 	"math/rand/v2"
 	"os"
 	"strconv"
@@ -19,7 +20,6 @@ import (
 	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/task"
-	"keel/internal/wire"
 )
 
 // tcpPair is a TCP connection between two instances, with a buffer for each end.
@@ -41,7 +41,7 @@ func (p *tcpPair) must(err error) {
 }
 
 // newTCPPair does not connect yet. veto is that of the sending instance.
-func newTCPPair(t *testing.T, streams int, veto func(call string) error) *tcpPair {
+func newTCPPair(t *testing.T, streams int, veto func(call string) error, extraSettings map[string]string) *tcpPair {
 	const size = 16 << 20
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(cancel)
@@ -51,10 +51,12 @@ func newTCPPair(t *testing.T, streams int, veto func(call string) error) *tcpPai
 	t.Cleanup(func() { p.must(cmem.Unmap(nil, memory)) })
 	p.from, p.to = memory[:size], memory[size:]
 	open := func(l *ledger.Ledger) *Net {
-		n, err := Open(Options{Ledger: l, Env: map[string]string{
+		env := map[string]string{
 			"NCCL_SOCKET_IFNAME": "lo", "NCCL_KEEL_TRANSPORT": "tcp", "NCCL_KEEL_STAT": "0",
 			"NCCL_SOCKET_NTHREADS": "1", "NCCL_NSOCKS_PERTHREAD": strconv.Itoa(streams),
-		}})
+		}
+		maps.Copy(env, extraSettings)
+		n, err := Open(Options{Ledger: l, Env: env})
 		p.must(err)
 		t.Cleanup(func() {
 			p.must(n.Close())
@@ -152,6 +154,13 @@ func (p *tcpPair) extraStreams(n int) (fds []int) {
 	return fds
 }
 
+// inode tells a socket from a later one with the same descriptor. It is 0 if that is closed.
+func (p *tcpPair) inode(fd int) uint64 {
+	var status unix.Stat_t
+	_ = unix.Fstat(fd, &status)
+	return status.Ino
+}
+
 // reset breaks the connection of a socket at both ends, as a firewall does.
 func (p *tcpPair) reset(fd int) {
 	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
@@ -162,24 +171,20 @@ func (p *tcpPair) reset(fd int) {
 
 // A dial that loses a race, or is given up, leaves the receiver's words unread and so resets the stream.
 func TestAnExtraStreamThatTheSenderAbandonsCostsNothing(t *testing.T) {
-	p := newTCPPair(t, 0, nil)
+	p := newTCPPair(t, 0, nil, nil)
 	node := p.sending.in.Node
 	ch, err := node.Open(p.listener.handle, &opening{transport: settings.TCP})
 	p.must(err)
 	defer ch.Close(peer.Notice{})
-	var streams peer.Handle
-	p.must(task.Poll(p.ctx, func() (bool, error) {
-		b, _ := ch.Next()
-		return b != nil && wire.Decode(b, &streams) == nil, nil
-	}))
+	streams := awaitOffer(p.ctx, t, ch)
 	main, err := node.DialStream(p.ctx, streams, 0)
 	p.must(err)
 	defer main.Close()
 	p.accept()
 	before := p.hearing.in.Ledger.Held()["socket"]
-	for delay := time.Duration(0); delay < time.Millisecond; delay += 10 * time.Microsecond {
-		dialling, cancel := context.WithTimeout(p.ctx, delay)
-		if c, err := node.DialStream(dialling, streams, 1); err == nil {
+	for label := uint64(1); label <= 100; label++ {
+		dialling, cancel := context.WithTimeout(p.ctx, time.Duration(label)*10*time.Microsecond)
+		if c, err := node.DialStream(dialling, streams, label); err == nil {
 			p.must(c.Close())
 		}
 		cancel()
@@ -194,14 +199,17 @@ func TestIdleExtraStreamsMayBreak(t *testing.T) {
 	const streams = 3
 	for _, used := range []bool{false, true} {
 		t.Run("used="+strconv.FormatBool(used), func(t *testing.T) {
-			p := newTCPPair(t, streams, nil)
+			p := newTCPPair(t, streams, nil, nil)
 			p.connect()
-			for left := streams; left > 0; left-- {
+			for range streams {
 				if used {
 					p.prove()
 				}
-				p.reset(p.extraStreams(left)[0])
-				p.extraStreams(left - 1)
+				before := p.extraStreams(streams)
+				broken := p.inode(before[0])
+				p.reset(before[0])
+				// Another takes its place.
+				p.must(task.Poll(p.ctx, func() (bool, error) { return p.inode(before[0]) != broken, nil }))
 			}
 			p.prove()
 		})
@@ -224,7 +232,7 @@ func TestExtraStreamsThatCannotBeOpenedCostOnlyThemselves(t *testing.T) {
 					return outcome(t.Context().Done())
 				}
 				return nil
-			})
+			}, nil)
 			p.connect()
 			p.prove()
 			if dials.Load() <= needed+1 {
@@ -234,10 +242,10 @@ func TestExtraStreamsThatCannotBeOpenedCostOnlyThemselves(t *testing.T) {
 	}
 }
 
-// Sends that have finished cannot be repeated, so their loss must be an error and not a hang.
-func TestAnExtraStreamThatLosesDataFailsTheConnection(t *testing.T) {
-	p := newTCPPair(t, 1, nil)
+// loseData resets an extra stream that holds a part of a message, and returns how the message ends.
+func (p *tcpPair) loseData() error {
 	p.connect()
+	_, _ = rand.NewChaCha8([32]byte{}).Read(p.from)
 	stream := p.extraStreams(1)[0]
 	send := p.send(len(p.from))
 	p.must(task.Poll(p.ctx, func() (bool, error) {
@@ -246,7 +254,21 @@ func TestAnExtraStreamThatLosesDataFailsTheConnection(t *testing.T) {
 		return unsent > 0, err
 	}))
 	p.reset(stream)
-	if err := p.finish(p.receive(len(p.to))); !errors.Is(err, ErrRemote) {
-		t.Errorf("the receive ended with %v", err)
+	return p.finish(p.receive(len(p.to)), send)
+}
+
+func TestAnExtraStreamThatLosesDataRepeatsIt(t *testing.T) {
+	p := newTCPPair(t, 1, nil, nil)
+	p.must(p.loseData())
+	if !bytes.Equal(p.from, p.to) {
+		t.Error("the message arrived damaged")
+	}
+}
+
+// The loss must be an error and not a hang.
+func TestWithoutReplayAnExtraStreamThatLosesDataFailsTheConnection(t *testing.T) {
+	p := newTCPPair(t, 1, nil, map[string]string{"NCCL_KEEL_RECOVERY_TIMEOUT": "0"})
+	if err := p.loseData(); !errors.Is(err, ErrRemote) {
+		t.Errorf("the message ended with %v", err)
 	}
 }

@@ -13,13 +13,29 @@ import (
 	"keel/internal/errs"
 	"keel/internal/peer"
 	"keel/internal/settings"
+	"keel/internal/stream"
 	"keel/internal/task"
-	"keel/internal/wire"
 )
 
 func chunk(seq, total, offset, size uint32) []byte {
 	b, _ := binary.Append(nil, binary.LittleEndian, [...]uint32{datapath.Origin + seq, total, offset, size})
 	return append(b, bytes.Repeat([]byte{1}, int(min(size, 300)))...)
+}
+
+// awaitOffer returns where the receiver behind a channel takes streams.
+func awaitOffer(ctx context.Context, t *testing.T, ch *peer.Channel) peer.Handle {
+	t.Helper()
+	var offer *stream.Offer
+	err := task.Poll(ctx, func() (_ bool, err error) {
+		if b, _ := ch.Next(); b != nil {
+			offer, err = stream.ParseOffer(b)
+		}
+		return offer != nil, err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return offer.Handle
 }
 
 // FuzzStreams plays a sender that writes anything on its main stream and on an extra one.
@@ -49,11 +65,7 @@ func FuzzStreams(f *testing.F) {
 		defer cancel()
 		ch, err := n.in.Node.Open(l.handle, &opening{transport: settings.TCP})
 		must(t, err)
-		var streams peer.Handle
-		must(t, task.Poll(ctx, func() (bool, error) {
-			b, _ := ch.Next()
-			return b != nil && wire.Decode(b, &streams) == nil, nil
-		}))
+		streams := awaitOffer(ctx, t, ch)
 		for label, data := range [][]byte{main, extra} {
 			c, err := n.in.Node.DialStream(ctx, streams, uint64(label))
 			must(t, err)

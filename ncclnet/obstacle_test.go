@@ -33,7 +33,7 @@ func TestConnectingOutlastsAnObstacle(t *testing.T) {
 		for nth, dial := range []string{"control", "stream"} {
 			t.Run(unix.ErrnoName(errno)+"/"+dial, func(t *testing.T) {
 				t.Parallel()
-				p := newTCPPair(t, 0, failing("connect", int32(nth+1), errno, 200*time.Millisecond))
+				p := newTCPPair(t, 0, failing("connect", int32(nth+1), errno, 200*time.Millisecond), nil)
 				p.connect()
 				p.prove()
 			})
@@ -42,7 +42,7 @@ func TestConnectingOutlastsAnObstacle(t *testing.T) {
 }
 
 func TestNoSocketOptionIsNeeded(t *testing.T) {
-	p := newTCPPair(t, 2, failing("setsockopt", 1, unix.ENOPROTOOPT, time.Hour))
+	p := newTCPPair(t, 2, failing("setsockopt", 1, unix.ENOPROTOOPT, time.Hour), nil)
 	p.connect()
 	p.prove()
 }
@@ -51,7 +51,7 @@ func TestRunningOutOfPortsIsNamed(t *testing.T) {
 	for nth, dial := range []string{"control", "stream"} {
 		t.Run(dial, func(t *testing.T) {
 			t.Parallel()
-			p := newTCPPair(t, 0, failing("connect", int32(nth+1), unix.EADDRNOTAVAIL, time.Hour))
+			p := newTCPPair(t, 0, failing("connect", int32(nth+1), unix.EADDRNOTAVAIL, time.Hour), nil)
 			s, err := p.sending.Dial(0, p.listener.Handle(), DialOptions{})
 			p.must(err)
 			err = task.Poll(p.ctx, s.Connected)
@@ -64,7 +64,7 @@ func TestRunningOutOfPortsIsNamed(t *testing.T) {
 
 // The listener that waits meanwhile is not failed, then or later.
 func TestAcceptingOutlastsALackOfDescriptors(t *testing.T) {
-	p := newTCPPair(t, 0, failing("accept", 1, unix.EMFILE, 400*time.Millisecond))
+	p := newTCPPair(t, 0, failing("accept", 1, unix.EMFILE, 400*time.Millisecond), nil)
 	p.sending, p.hearing = p.hearing, p.sending
 	var err error
 	p.listener, err = p.hearing.Listen(0)

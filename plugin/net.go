@@ -26,10 +26,6 @@ func keelInit(ctx *C.keel_ref, trafficClass C.int) C.int {
 //export keelInitOnce
 func keelInitOnce() C.int { return run(host.beginLegacy) }
 
-// offerFusion fills or empties makeVDevice. NCCL 2.24 to 2.26 do not survive a refusal
-// of a single device, so a transport that cannot fuse must not offer to.
-func offerFusion(offered bool) { C.keel_offer_fusion(C.bool(offered)) }
-
 //export keelFuse
 func keelFuse(dev *C.int, members *C.int, n, room C.int) C.int {
 	refused := errs.None

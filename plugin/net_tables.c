@@ -134,8 +134,3 @@ TABLE(9, 9, 6, listen_v6, 7, 7, 8, 9, 9, .makeVDevice = fuse_v9);
 TABLE(10, 9, 10, listen_v6, 10, 7, 8, 10, 10, .makeVDevice = fuse_v9);
 TABLE(11, 11, 11, keel_listen, 11, 7, 8, 10, 10, .makeVDevice = fuse_v9, .finalize = finalize_v11);
 TABLE(12, 12, 11, keel_listen, 11, 7, 8, 10, 10, .makeVDevice = fuse_v12, .finalize = keel_finalize);
-
-void keel_offer_fusion(bool offered) {
-  ncclNetPlugin_v9.makeVDevice = ncclNetPlugin_v10.makeVDevice = ncclNetPlugin_v11.makeVDevice = offered ? fuse_v9 : NULL;
-  ncclNetPlugin_v12.makeVDevice = offered ? fuse_v12 : NULL;
-}

@@ -135,7 +135,6 @@ func (s *state) open() (*ncclnet.Net, error) {
 		}
 	}
 	s.fused = nil
-	offerFusion(in.Fabric != nil)
 	return net, nil
 }
 

@@ -36,7 +36,6 @@ void keel_log(bool warning, const char *line);
 int keel_nccl_version(void);
 // Makes libnccl-net.so another name of this library, and reports whether that has worked.
 bool keel_take_default_name(void);
-void keel_offer_fusion(bool offered);
 const void *keel_table(const char *symbol);
 
 // The members that every table has.

@@ -17,6 +17,7 @@ import (
 	"keel/internal/settings"
 	"keel/internal/sock"
 	"keel/internal/stat"
+	"keel/internal/stream"
 	"keel/internal/undo"
 	"keel/internal/version"
 )
@@ -33,6 +34,8 @@ type Instance struct {
 	Memory  *mem.Registry
 	Node    *peer.Node
 	Monitor *stat.Monitor
+	// Streams is nil on verbs.
+	Streams *stream.Hub
 
 	undo undo.Stack
 
@@ -78,6 +81,10 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 	in.undo.Push(in.Node.Close)
 	in.Monitor = stat.Start(s, in.Transport, l, log)
 	in.undo.Push(in.Monitor.Close)
+	if in.Fabric == nil {
+		in.Streams = stream.NewHub(s, l, log, in.Node, in.Monitor, all)
+		in.undo.Push(in.Streams.Close)
+	}
 	log.Infof("%s", in.summary(interfaces))
 	return in, nil
 }

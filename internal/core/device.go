@@ -26,7 +26,7 @@ const (
 	ncclMessage = 1 << 30
 )
 
-// Device is what NCCL knows by an index: a port, fused ports, or an interface.
+// Device is what NCCL knows by an index: a port or an interface, or several of those fused.
 type Device struct {
 	Name, PCIPath      string
 	GUID               uint64
@@ -101,11 +101,9 @@ func (in *Instance) Fuse(members []int) (int, error) {
 		in.devices, in.retired = slices.Clip(in.devices[:in.physical]), false
 	}
 	switch {
-	case in.Fabric == nil:
-		return 0, errs.Usage.Errorf("TCP interfaces cannot be fused")
 	case len(members) == 0 || len(members) > datapath.MaxNICs:
 		return 0, errs.Usage.Errorf("cannot fuse %d NICs; a device has 1 to %d", len(members), datapath.MaxNICs)
-	case len(members) > 1 && !in.Settings.IB.MergeNICs:
+	case len(members) > 1 && in.Fabric != nil && !in.Settings.IB.MergeNICs:
 		return 0, errs.Usage.Errorf("NICs are not fused, because NCCL_IB_MERGE_NICS=0")
 	case len(in.devices) == maxDevices:
 		return 0, errs.Usage.Errorf("there are %d devices already", maxDevices)
@@ -121,7 +119,7 @@ func (in *Instance) Fuse(members []int) (int, error) {
 			return 0, err
 		}
 	}
-	if len(members) > 1 {
+	if len(members) > 1 && in.Fabric != nil {
 		fused.Plane = in.fusedPlane(members)
 	}
 	in.devices = append(in.devices, &fused)
@@ -130,8 +128,10 @@ func (in *Instance) Fuse(members []int) (int, error) {
 }
 
 func (d *Device) join(next *Device) error {
-	if a, b := d.NICs[0].Port.Link, next.NICs[0].Port.Link; a != b {
-		return errs.Usage.Errorf("cannot fuse %s, which is %s, with %s, which is %s; choose ports of one kind with NCCL_IB_HCA", d.Name, a, next.Name, b)
+	if len(d.NICs) > 0 {
+		if a, b := d.NICs[0].Port.Link, next.NICs[0].Port.Link; a != b {
+			return errs.Usage.Errorf("cannot fuse %s, which is %s, with %s, which is %s; choose ports of one kind with NCCL_IB_HCA", d.Name, a, next.Name, b)
+		}
 	}
 	d.Name += "+" + next.Name
 	d.Speed += next.Speed
@@ -139,7 +139,7 @@ func (d *Device) join(next *Device) error {
 	d.PeerMemory, d.DMABuf = d.PeerMemory && next.PeerMemory, d.DMABuf && next.DMABuf
 	d.Members = slices.Concat(d.Members, next.Members)
 	// A port that stands in for another member is not taken twice.
-	if !slices.Contains(d.NICs, next.NICs[0]) {
+	if len(d.NICs) > 0 && !slices.Contains(d.NICs, next.NICs[0]) {
 		d.NICs = slices.Concat(d.NICs, next.NICs)
 	}
 	if d.Rail != next.Rail {

@@ -62,7 +62,7 @@ func (n *Node) admit(c *sock.Conn, h *hello) bool {
 	if h.Purpose == openStream {
 		take := n.service(h.Token).Stream
 		if take != nil {
-			take(Stream{c, h.Label})
+			take(Stream{c, h.Label, n})
 		}
 		return take != nil
 	}
@@ -85,14 +85,3 @@ func (n *Node) admit(c *sock.Conn, h *hello) bool {
 	s.attach(c, h.From, keepAlive)
 	return true
 }
-
-// Stream is a connection that a peer dialled for data. The service that takes
-// it calls Welcome or Close.
-type Stream struct {
-	*sock.Conn
-	// Label is the dialler's.
-	Label uint64
-}
-
-// Welcome lets the dialler go on.
-func (s Stream) Welcome() error { return greeting.Send(s.Conn, &answer{Welcome: true}) }

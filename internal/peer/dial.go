@@ -54,7 +54,7 @@ func (s *search) dial(ctx context.Context, a *attempt) {
 	}
 	connecting, cancel := task.Timeout(ctx, patience, unix.ETIMEDOUT)
 	defer cancel()
-	conn, err := n.connect(connecting, s.addrs[a.addr], s.options)
+	conn, err := n.connect(connecting, s.addrs[a.addr], s.vias[a.addr], s.options)
 	if err != nil {
 		a.err, a.outcome = err, s.classify(a.addr, err)
 		return
@@ -82,8 +82,7 @@ func (s *search) dial(ctx context.Context, a *attempt) {
 	case errors.Is(a.err, errStranger):
 		a.outcome = stranger
 	case sock.Local(a.err):
-		// The peer may have taken the stream, and would take no other in its place.
-		a.outcome, a.final = localFault, s.hello.Purpose == openStream
+		a.outcome = localFault
 	case now()-connected < atOnce:
 		a.err = fmt.Errorf("it dropped the connection without answering: %w", a.err)
 		a.outcome, a.hungUp = dropped, hangUpOf(status) == unprompted
@@ -121,6 +120,8 @@ func (s *search) classify(addr int, err error) outcome {
 	switch {
 	case sock.Shortage(err):
 		return shortage
+	case s.vias[addr] != sock.Via{}:
+		return noRoute // even a refusal says only that the dial came in on the wrong interface
 	case errors.Is(err, unix.EAGAIN):
 		return noRoute // the routing cache is full, which NCCL also counts among its retries
 	case sock.Local(err):
@@ -158,50 +159,4 @@ func hangUpOf(s sock.Status) hangUp {
 // owns reports whether an address is known to be this host's.
 func (n *Node) owns(a netip.AddrPort) bool {
 	return a.Addr().IsLoopback() || slices.ContainsFunc(n.interfaces, func(i sock.Interface) bool { return i.Addr.Addr() == a.Addr() })
-}
-
-// DialStream returns a connection for data to the service behind h. It has no keepalives,
-// which could end it where NCCL's own would last; see [Node.Watch].
-func (n *Node) DialStream(ctx context.Context, h Handle, label uint64) (*sock.Conn, error) {
-	return n.dialStream(ctx, h, label, func(*search) {})
-}
-
-// DialExtraStream is DialStream for one that the caller can do without. It tries once, and logs nothing.
-func (n *Node) DialExtraStream(ctx context.Context, h Handle, label uint64) (*sock.Conn, error) {
-	return n.dialStream(ctx, h, label, func(s *search) { s.judge.urgent, s.judge.retries, s.warned = true, 0, true })
-}
-
-// DialStream is [Node.DialStream] for a channel's connection, and ends with the channel.
-func (ch *Channel) DialStream(ctx context.Context, h Handle, label uint64) (*sock.Conn, error) {
-	ctx, cancel := ch.Context(ctx)
-	defer cancel()
-	// If the peer was late, NCCL's own transport would have had its socket long ago.
-	return ch.session.node.dialStream(ctx, h, label, func(s *search) { s.judge.urgent = now()-ch.opened < shortagePatience })
-}
-
-func (n *Node) dialStream(ctx context.Context, h Handle, label uint64, adjust func(*search)) (*sock.Conn, error) {
-	p := n.acquire(h.Node)
-	defer n.release(p)
-	s := n.newSearch(h.Addrs, hello{Purpose: openStream, Target: h.Node, Token: h.Token, Label: label}, 0)
-	adjust(s)
-	s.review = func() error {
-		p.testify(s.judge)
-		// Nobody else would tell a dial to this very node that it cannot be accepted.
-		if deaf := n.Deaf(); deaf != nil && h.Node == n.key && !sock.Shortage(deaf) {
-			return deaf
-		}
-		if limit := n.settings.SetupTimeout; limit > 0 && now()-s.judge.start >= limit {
-			return errs.Remote.Errorf("no answer within NCCL_KEEL_SETUP_TIMEOUT (%s): %w; see whether the peer is paused or stuck", limit, s.obstacle())
-		}
-		return nil
-	}
-	conn, _, err := s.run(ctx)
-	switch {
-	case errors.Is(err, errDenied):
-		return nil, errs.Remote.Errorf("dialling %s: it no longer takes this stream, or the handle is stale; see its log", h.Addrs[0])
-	case err != nil:
-		return nil, err
-	}
-	_ = conn.Set([]sock.Option{sock.KeepAliveOff})
-	return conn, nil
 }

@@ -88,6 +88,7 @@ type Node struct {
 	listeners []*sock.Listener
 	// addrOf holds, for each interface, the position of its address in self.Addrs.
 	addrOf    []int
+	tied      map[int]uint16 // the ports of [Endpoint.Tied], by the interface's position
 	deaf      map[*sock.Listener]error
 	services  map[Token]Service
 	sessions  map[sessionID]*session
@@ -108,6 +109,7 @@ func NewNode(s *settings.Settings, l *ledger.Ledger, log logging.Func, interface
 		self:     Peer{Key: NewToken(), Host: host, PID: uint32(os.Getpid())},
 		services: map[Token]Service{}, sessions: map[sessionID]*session{}, dialled: map[Token]*session{},
 		processes: map[Token]*process{}, departed: map[Token]struct{}{}, patrolled: map[*watch]struct{}{}, deaf: map[*sock.Listener]error{},
+		tied: map[int]uint16{},
 	}
 	n.key = n.self.Key
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())

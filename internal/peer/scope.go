@@ -28,7 +28,10 @@ func (n *Node) scopes(to netip.AddrPort) (indices []int) {
 }
 
 // connect dials an address on every link that may have it, and takes the first host that answers.
-func (n *Node) connect(ctx context.Context, to netip.AddrPort, options []sock.Option) (*sock.Conn, error) {
+func (n *Node) connect(ctx context.Context, to netip.AddrPort, via sock.Via, options []sock.Option) (*sock.Conn, error) {
+	if via != (sock.Via{}) {
+		return sock.DialVia(ctx, n.ledger, to, via, options)
+	}
 	scopes := n.scopes(to)
 	if len(scopes) == 1 {
 		return sock.Dial(ctx, n.ledger, to, scopes[0], options)

@@ -30,11 +30,11 @@ func now() instant { return instant(clock.Now()) }
 // of a stream's route.
 //
 // At most one of its connections has a hello under way, and nothing is dialled while that
-// one lives. Even closed connections would fill the backlog of a paused peer, and a peer
-// would take a second hello for a second stream.
+// one lives. Even closed connections would fill the backlog of a paused peer.
 type search struct {
 	node      *Node
 	addrs     []netip.AddrPort
+	vias      []sock.Via // by address
 	hello     hello
 	options   []sock.Option
 	keepAlive time.Duration
@@ -90,7 +90,7 @@ func (n *Node) newSearch(addrs []netip.AddrPort, h hello, lead time.Duration) *s
 	}
 	s := &search{
 		node: n, addrs: addrs, hello: h, options: n.socketOptions(), keepAlive: n.keepAliveInterval(), name: addrs[0].String(),
-		judge: newJudge(r, len(addrs), now(), lead), turns: make([]turn, len(addrs)), attempts: make(chan *attempt),
+		judge: newJudge(r, len(addrs), now(), lead), vias: make([]sock.Via, len(addrs)), turns: make([]turn, len(addrs)), attempts: make(chan *attempt),
 	}
 	for i := range s.turns {
 		s.turns[i].lastShort = never
@@ -216,12 +216,12 @@ func (s *search) pass(a *attempt, due instant) {
 }
 
 // hold reports whether the hello is to be sent on conn. It takes the place of a silent
-// handshake, unless that is a stream's, which the peer may have taken already.
+// handshake.
 func (s *search) hold(a *attempt, conn *sock.Conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.held.conn != nil {
-		if !s.held.silent || s.hello.Purpose == openStream {
+		if !s.held.silent {
 			return false
 		}
 		_ = s.held.conn.Close()

@@ -9,7 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"go.uber.org/atomic"
 	"golang.org/x/sys/unix"
 
 	"keel/internal/errs"
@@ -49,26 +48,24 @@ func (c *Conn) Close() (err error) {
 	return err
 }
 
-// Detach closes c and returns its socket.
+// FD returns the socket, for calls that do not wait. The caller keeps Close from overlapping them.
+func (c *Conn) FD() FD { return c.fd }
+
+// Detach closes c and returns its socket. If that fails, c stays open.
 func (c *Conn) Detach() (FD, error) {
 	detached := FD{ledger: c.fd.ledger}
 	err := c.Try(func(fd FD) (err error) {
 		detached.fd, err = obtain(fd.ledger, duplicated, fd.fd)
 		return err
 	})
-	// The duplicate keeps the socket open, so closing cannot fail.
-	return detached, errs.Join(err, c.Close())
+	if err == nil {
+		_ = c.Close() // the duplicate keeps the socket open, so this cannot fail
+	}
+	return detached, err
 }
 
 // SetDeadline bounds every wait; the zero time lifts the bound.
 func (c *Conn) SetDeadline(t time.Time) error { return c.file.SetDeadline(t) }
-
-// Expire ends the reading now, and the writing after d.
-func (c *Conn) Expire(d time.Duration) {
-	// These fail only on a closed socket, which has no waits to end.
-	_ = c.file.SetReadDeadline(time.Now())
-	_ = c.file.SetWriteDeadline(time.Now().Add(d))
-}
 
 // OnReadable returns a function that calls try, and again each time that more has
 // arrived, until it reports done or fails. The function allocates nothing, and
@@ -95,60 +92,17 @@ func (c *Conn) waiter(on func(func(uintptr) bool) error, try func(FD) (bool, err
 	}
 }
 
-// WaitWritable waits until a write would return at once.
-func (c *Conn) WaitWritable() error {
-	return c.OnWritable(func(fd FD) (bool, error) { return fd.ready(unix.POLLOUT), nil })()
-}
-
 // Try calls f once, unless c is closed.
-func (c *Conn) Try(f func(FD) error) error { return c.OnDemand(f)() }
-
-// OnDemand returns a function that does what Try does. It allocates nothing, and
-// serves one caller at a time.
-func (c *Conn) OnDemand(f func(FD) error) func() error {
-	var err error
-	call := func(uintptr) { err = f(c.fd) }
-	return func() error {
-		if closed := c.raw.Control(call); closed != nil {
-			return closed
-		}
-		return err
+func (c *Conn) Try(f func(FD) error) (err error) {
+	if closed := c.raw.Control(func(uintptr) { err = f(c.fd) }); closed != nil {
+		return closed
 	}
+	return err
 }
 
 // Readable reports whether a read would return at once.
 func (c *Conn) Readable() (yes bool) {
 	return c.Try(func(fd FD) error { yes = fd.ready(unix.POLLIN); return nil }) != nil || yes
-}
-
-// Mover moves all of some spans, which it uses up, waiting as needed. It allocates
-// nothing, and serves one goroutine.
-type Mover func([]Span) error
-
-// Sender returns a mover that writes. It adds what it has written to count, unless that is nil.
-func (c *Conn) Sender(count *atomic.Uint64) Mover { return mover(c.OnWritable, FD.Send, count) }
-
-// Receiver returns a mover that reads.
-func (c *Conn) Receiver() Mover { return mover(c.OnReadable, FD.Receive, nil) }
-
-func mover(on func(func(FD) (bool, error)) func() error, move func(FD, []Span) (int, error), count *atomic.Uint64) Mover {
-	var left []Span
-	wait := on(func(fd FD) (_ bool, err error) {
-		for n := 0; ; {
-			if left = Advance(left, n); len(left) == 0 {
-				return true, nil
-			}
-			if n, err = move(fd, left); n == 0 {
-				return false, err
-			} else if count != nil {
-				count.Add(uint64(n))
-			}
-		}
-	})
-	return func(spans []Span) error {
-		left = spans
-		return wait()
-	}
 }
 
 // pinned calls f with b held in place.
@@ -174,7 +128,15 @@ func (c *Conn) Read(b []byte) (n int, err error) {
 }
 
 // WriteAll waits until the socket has taken b.
-func (c *Conn) WriteAll(b []byte) error { return pinned(b, c.Sender(nil)) }
+func (c *Conn) WriteAll(b []byte) error {
+	return pinned(b, func(left []Span) error {
+		return c.OnWritable(func(fd FD) (bool, error) {
+			n, err := fd.Send(left)
+			left = Advance(left, n)
+			return len(left) == 0, err
+		})()
+	})
+}
 
 // WriteSome writes what the socket takes at once.
 func (c *Conn) WriteSome(b []byte) (n int, err error) {
@@ -190,22 +152,28 @@ func (c *Conn) WriteSome(b []byte) (n int, err error) {
 // Dial connects to an address. A link-local one is taken to be on the interface
 // with the index scope. An option that cannot be set is done without.
 func Dial(ctx context.Context, l *ledger.Ledger, to netip.AddrPort, scope int, options []Option) (*Conn, error) {
-	family, address := sockaddr(to, scope)
-	c, err := dial(ctx, l, family, address, options)
-	if c != nil {
-		c.Remote = to
-	}
-	return c, err
+	return dial(ctx, l, to, scope, Via{}, options)
 }
 
-func dial(ctx context.Context, l *ledger.Ledger, family int, address unix.Sockaddr, options []Option) (*Conn, error) {
+// DialVia is Dial from a given address or interface.
+func DialVia(ctx context.Context, l *ledger.Ledger, to netip.AddrPort, via Via, options []Option) (*Conn, error) {
+	return dial(ctx, l, to, via.Device, via, options)
+}
+
+func dial(ctx context.Context, l *ledger.Ledger, to netip.AddrPort, scope int, via Via, options []Option) (*Conn, error) {
+	family, address := sockaddr(to, scope)
 	fd, err := obtain(l, created, family)
 	if err != nil {
 		return nil, err
 	}
 	c := newConn(l, fd)
+	c.Remote = to
 	_ = c.Set(options)
-	if err := c.connect(ctx, family, address); err != nil {
+	err = c.fd.bind(via)
+	if err == nil {
+		err = c.connect(ctx, family, address)
+	}
+	if err != nil {
 		return nil, errs.Join(err, c.Close())
 	}
 	return c, nil
@@ -267,9 +235,4 @@ func addrPort(address unix.Sockaddr) netip.AddrPort {
 // StopReading makes reads fail once they have taken what has arrived.
 func (c *Conn) StopReading() {
 	_ = c.Try(func(fd FD) error { return unix.Shutdown(fd.fd, unix.SHUT_RD) })
-}
-
-// StopWriting makes the peer's reads fail once they have taken what was written.
-func (c *Conn) StopWriting() {
-	_ = c.Try(func(fd FD) error { return unix.Shutdown(fd.fd, unix.SHUT_WR) })
 }

@@ -28,6 +28,9 @@ func Local(err error) bool {
 		!isAny(err, unix.ECONNRESET, unix.ECONNREFUSED, unix.ECONNABORTED, unix.EPIPE, unix.ENOTCONN, unix.ETIMEDOUT)
 }
 
+// Refused reports whether err says that a dial was answered with a reset.
+func Refused(err error) bool { return isAny(err, unix.ECONNREFUSED) }
+
 // Shortage reports whether err says that descriptors or local ports have run out.
 func Shortage(err error) bool { return isAny(err, unix.EMFILE, unix.ENFILE, unix.EADDRNOTAVAIL) }
 

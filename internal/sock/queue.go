@@ -1,14 +1,41 @@
 package sock
 
-import "golang.org/x/sys/unix"
+import (
+	"time"
+	"unsafe"
 
-// Delivering reports whether the peer's kernel is yet to acknowledge data that c has taken.
-func (c *Conn) Delivering() bool {
-	const fin = 1 // the stream's end counts as a byte
-	var queued int
-	_ = c.Try(func(fd FD) (err error) { // a closed socket delivers nothing
-		queued, err = unix.IoctlGetInt(fd.fd, unix.SIOCOUTQ)
-		return err
-	})
-	return queued > fin
+	"golang.org/x/sys/unix"
+)
+
+// Unacknowledged returns how many of the bytes that the socket has taken the peer's kernel is yet
+// to acknowledge. The count outlasts a reset. The stream's end, once sent, counts as a byte.
+// A kernel that will not tell is taken to have delivered everything.
+func (f FD) Unacknowledged() uint64 {
+	var queued int32
+	_, _, _ = unix.RawSyscall(unix.SYS_IOCTL, uintptr(f.fd), unix.SIOCOUTQ, uintptr(unsafe.Pointer(&queued)))
+	return uint64(max(queued, 0))
+}
+
+// Sending returns for how long in all the socket has had data on its way that the receiver had room for.
+func (f FD) Sending() time.Duration {
+	info, _ := f.info()
+	return time.Duration(info.Busy_time-info.Rwnd_limited) * time.Microsecond
+}
+
+// Writable reports whether a write would return at once.
+func (f FD) Writable() bool { return f.ready(unix.POLLOUT) }
+
+// StopWriting makes the peer's reads fail once they have taken what was written.
+func (f FD) StopWriting() { _ = unix.Shutdown(f.fd, unix.SHUT_WR) } // it fails only on a connection that has ended
+
+// ResetOnClose makes Close drop what is undelivered, and free the local port at once.
+func (f FD) ResetOnClose() {
+	_ = unix.SetsockoptLinger(f.fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) // or else a minute later
+}
+
+// WakeAt keeps arrivals from waking a waiter until some bytes are unread. A read still takes fewer.
+func (f FD) WakeAt(bytes int) {
+	value := int32(bytes)
+	// A kernel without the option always wakes.
+	_, _, _ = unix.RawSyscall6(unix.SYS_SETSOCKOPT, uintptr(f.fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, uintptr(unsafe.Pointer(&value)), unsafe.Sizeof(value), 0)
 }

@@ -22,13 +22,17 @@ type Status struct {
 	Retries int
 }
 
-// Status allocates nothing. Its Remote is for the caller to fill in.
-func (f FD) Status() Status {
-	var info unix.TCPInfo
+func (f FD) info() (info unix.TCPInfo, ok bool) {
 	size := uint32(unsafe.Sizeof(info))
 	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(f.fd), unix.IPPROTO_TCP, unix.TCP_INFO,
 		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
-	if errno != 0 {
+	return info, errno == 0
+}
+
+// Status allocates nothing. Its Remote is for the caller to fill in.
+func (f FD) Status() Status {
+	info, ok := f.info()
+	if !ok {
 		return Status{Open: true} // a kernel that will not tell gives no reason for doubt
 	}
 	s := Status{
@@ -41,8 +45,7 @@ func (f FD) Status() Status {
 	}
 	// A reset empties the queue, but leaves its length.
 	if !s.Open {
-		queued, _ := unix.IoctlGetInt(f.fd, unix.SIOCOUTQ)
-		s.Queued = queued > 0
+		s.Queued = f.Unacknowledged() > 0
 	}
 	return s
 }

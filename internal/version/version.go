@@ -6,4 +6,4 @@ var Release = "devel"
 
 // Wire numbers everything that two processes exchange: handles, greetings,
 // control messages, credits and TCP frames. Peers that differ refuse each other.
-const Wire = 2
+const Wire = 3

@@ -273,7 +273,7 @@ func TestQuirkFusedIndicesOfEarlyNCCL(t *testing.T) {
 func TestQuirkFusingIsOfferedOnlyWhereItWorks(t *testing.T) {
 	on{contract: true, since: 9, plain: true}.net(t, func(s suite) {
 		_, err := s.open(0).Fuse(0)
-		s.assert(s.Rig.Verbs && err == nil || !s.Rig.Verbs && errors.Is(err, harness.Absent), "got %v", err)
+		s.assert(err == nil || s.Rig.Builtin != nil && errors.Is(err, harness.Absent), "got %v", err)
 	})
 }
 

@@ -66,7 +66,7 @@ leak internal/sock/fd.go 'unix.Close(f.fd)' 'nil' tcp/net
 # No ledger counts this one.
 mutant ncclnet/connect.go $'l.net.in.Node.Withdraw(l.handle.Token)\n\treturn' 'return' tests/faults TestCycles/tcp 'leak:'
 mutant internal/greeting/accept.go 'a.closeSilent(maxSilent)' '' tests/reports TestAThousandStrangers 'the strangers kept'
-mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-g.Submitted()) >= 0' 'h.seq >= g.Submitted()' tests/faults TestCountersWrap/tcp 'no result|nccl.*Error'
+mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-submitted) >= 0' 'h.seq >= submitted' tests/faults TestCountersWrap/tcp 'no result|nccl.*Error'
 
 # The ownership rules, in their order.
 mutant gin/collective.go $'c.swap(round, nil); err != nil {\n\t\t\tgoto out' 'c.swap(round, nil); err != nil { g.collective.Unlock(); return err' \

@@ -198,6 +198,9 @@ func (l *Lanes) flows() (flows []stat.Flow) {
 			f.Pending = f.Requests - f.Finished
 			f.Peer = fmt.Sprintf("rank %d", peer)
 			f.NIC, f.PeerNIC = l.transport.Route(peer)
+			if r, ok := l.transport.(Recovering); ok && f.Error == "" {
+				f.State, f.Recoveries = r.Recovery(peer)
+			}
 			flows = append(flows, f)
 		}
 	}

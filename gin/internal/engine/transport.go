@@ -37,6 +37,12 @@ type Context interface {
 	Close() error
 }
 
+// Recovering is a [Context] whose lanes outlive their paths.
+type Recovering interface {
+	// Recovery returns the state of the way to a peer in the words of keel stat, and how often it has been replaced.
+	Recovery(peer int) (state string, recoveries uint64)
+}
+
 // Spec describes a context.
 type Spec struct {
 	*core.Instance

@@ -2,14 +2,17 @@ package tcp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
 
 	"keel/gin/internal/engine"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/peer"
 	"keel/internal/sock"
+	"keel/internal/stream"
 	"keel/internal/task"
 	"keel/internal/wire"
 )
@@ -21,7 +24,7 @@ const lastWords = 100 * time.Millisecond
 type Context struct {
 	*engine.Spec
 	domain *Domain
-	handle peer.Handle
+	offer  *stream.Offer
 	ctx    context.Context
 	cancel context.CancelFunc
 	tasks  task.Group
@@ -32,15 +35,21 @@ type Context struct {
 
 	shunned []bool // by peer; the domain's lock guards it
 
-	mu      sync.Mutex
-	targets map[*sock.Conn]struct{} // nil once closed
+	attendance attendance
+	// serving counts the targets' goroutines.
+	serving sync.WaitGroup
+
+	mu sync.Mutex
+	// targets is by the label of their streams, and nil once closed. One that has ended stays, to refuse its origin.
+	targets map[uint64]*target
 }
 
 // NewContext implements [engine.Domain].
 func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
-	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), shunned: make([]bool, s.Ranks), targets: map[*sock.Conn]struct{}{}}
+	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), shunned: make([]bool, s.Ranks), targets: map[uint64]*target{}}
 	c.tasks = task.Group{Ledger: s.Ledger, Panicked: c.panicked}
-	if c.handle, err = s.Node.Serve(peer.Service{Stream: c.arrive}, s.Device.Interface); err != nil {
+	c.offer, err = s.Streams.Offer(s.Device.Members, c.arrive)
+	if err != nil {
 		return nil, err
 	}
 	s.Data.Anchor().Handler = c
@@ -55,15 +64,15 @@ func (c *Context) panicked(err error) {
 }
 
 // Offer implements [engine.Context].
-func (c *Context) Offer(int) wire.Message { return &c.handle }
+func (c *Context) Offer(int) wire.Message { return c.offer }
 
 // Connect implements [engine.Context].
 func (c *Context) Connect(_ context.Context, peer int, offer []byte) error {
-	l := &link{peer: peer}
-	if err := wire.Decode(offer, &l.handle); err != nil || len(l.handle.Addrs) == 0 {
-		return errs.Remote.Errorf("its offer is damaged")
+	parsed, err := stream.ParseOffer(offer)
+	if err != nil {
+		return errs.Remote.Errorf("its offer is damaged: %w", err)
 	}
-	c.links[peer] = l
+	c.links[peer] = &link{peer: peer, offer: parsed}
 	return nil
 }
 
@@ -73,7 +82,26 @@ func (c *Context) Prove(context.Context) error { return nil }
 
 // Route implements [engine.Context].
 func (c *Context) Route(peer int) (nic, peerNIC string) {
-	return c.Device.Name, c.links[peer].handle.Addrs[0].Addr().String()
+	r := c.report(peer)
+	return r.NIC, r.PeerNIC
+}
+
+// Recovery implements [engine.Recovering].
+func (c *Context) Recovery(peer int) (state string, recoveries uint64) {
+	r := c.report(peer)
+	return r.State(), r.Recoveries
+}
+
+func (c *Context) report(peer int) stream.Report {
+	l := c.links[peer]
+	var reports []stream.Report
+	for _, s := range l.streams() {
+		reports = append(reports, s.Report())
+	}
+	if reports != nil {
+		return stream.Combine(reports)
+	}
+	return stream.Report{NIC: c.Device.Name, PeerNIC: l.offer.Handle.Addrs[0].Addr().String()}
 }
 
 // Shun implements [engine.Context].
@@ -81,48 +109,73 @@ func (c *Context) Shun(peer int) {
 	c.domain.mu.Lock()
 	defer c.domain.mu.Unlock()
 	c.shunned[peer] = true
+	c.domain.endLoans()
 }
 
-func (c *Context) arrive(s peer.Stream) {
+// arrive takes a socket that an origin has dialled, for a new stream or for one to resume.
+func (c *Context) arrive(socket peer.Stream) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// An origin whose answer was lost dials again.
-	if c.targets == nil || len(c.targets) >= 2*c.Ranks || s.Label >= uint64(c.Ranks) {
-		_ = s.Close()
+	if c.targets == nil || socket.Label >= uint64(datapath.MaxNICs*c.Ranks) {
+		socket.Refuse()
 		return
 	}
-	c.targets[s.Conn] = struct{}{}
+	if t := c.targets[socket.Label]; t != nil {
+		t.stream.Take(socket)
+		return
+	}
+	t := &target{context: c, origin: int(socket.Label) % c.Ranks}
+	t.stream = c.Streams.Accept(stream.Config{Tasks: &c.tasks, Stage: stageSize, Extra: socket.Label >= uint64(c.Ranks)}, c.Device.Members)
+	if !t.stream.Take(socket) {
+		return
+	}
+	c.targets[socket.Label] = t
+	c.serving.Add(1)
 	c.tasks.Go(func() {
-		defer c.depart(s.Conn)
-		if s.Welcome() != nil {
-			return
-		}
-		// The origin learns of any failure from the stream's end, but not of its cause.
-		if err := c.domain.serve(s.Conn, &c.shunned[s.Label]); sock.Local(err) {
-			c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Data.Anchor().Name(), s.Label, s.Remote.Addr(), err)
-			// An exchange with that rank must not wait for what cannot arrive.
-			c.Halt(c.Position(0, int(s.Label)), fmt.Errorf("serving rank %d failed on this host: %w; see dmesg", s.Label, err), true)
-		}
+		defer c.serving.Done()
+		c.serve(t)
 	})
 }
 
-func (c *Context) depart(conn *sock.Conn) {
-	_ = conn.Close()
+// serve runs a target until its stream has ended for good.
+func (c *Context) serve(t *target) {
+	defer c.domain.enrol(t.stream)()
+	defer t.stream.Close()
+	// The origin learns of any failure from the stream's end, but not of its cause.
+	switch err := t.serve(); {
+	case sock.Local(err):
+		c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Data.Anchor().Name(), t.origin, t.stream.Report().PeerNIC, err)
+		// An exchange with that rank must not wait for what cannot arrive.
+		c.Halt(c.Position(0, t.origin), fmt.Errorf("serving rank %d failed on this host: %w; see dmesg", t.origin, err), true)
+	case errors.As(err, new(errs.Class)):
+		c.Log.Warnf("%s: serving rank %d at %s: %v", c.Data.Anchor().Name(), t.origin, t.stream.Report().PeerNIC, err)
+	}
+}
+
+// closeTargets lets them acknowledge what they have applied, if their streams take that soon.
+func (c *Context) closeTargets() {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	delete(c.targets, conn)
+	targets := c.targets
+	c.targets = nil
+	c.mu.Unlock()
+	for _, t := range targets {
+		t.stream.StopReading()
+		t.stream.Abandon()
+	}
+	overdue := time.AfterFunc(lastWords, func() {
+		for _, t := range targets {
+			t.stream.Close()
+		}
+	})
+	defer overdue.Stop()
+	c.serving.Wait()
 }
 
 // Close implements [engine.Context].
 func (c *Context) Close() error {
-	c.Node.Withdraw(c.handle.Token)
+	c.Node.Withdraw(c.offer.Handle.Token)
 	c.cancel()
-	c.mu.Lock()
-	for conn := range c.targets {
-		conn.Expire(lastWords)
-	}
-	c.targets = nil
-	c.mu.Unlock()
+	c.closeTargets()
 	c.Locked(func() {
 		for _, l := range c.links {
 			if l != nil {

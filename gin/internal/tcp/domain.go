@@ -2,7 +2,8 @@
 //
 // An origin dials one stream to each target that it uses, and drives it from its
 // caller's thread. At the target a goroutine applies the operations in order and
-// acknowledges them, so the target itself need make no call.
+// acknowledges them, so the target itself need make no call. Package stream keeps
+// both directions whole when a socket breaks.
 package tcp
 
 import (
@@ -12,6 +13,7 @@ import (
 	"keel/internal/cmem"
 	"keel/internal/datapath"
 	"keel/internal/mem"
+	"keel/internal/stream"
 )
 
 // request precedes a put's data, or asks for a get's. Like reply, it has the byte
@@ -41,10 +43,7 @@ type reply struct {
 	n    uint64
 }
 
-const (
-	requestSize = int(unsafe.Sizeof(request{}))
-	replySize   = int(unsafe.Sizeof(reply{}))
-)
+const requestSize = int(unsafe.Sizeof(request{}))
 
 // Domain implements [engine.Domain]. The zero Domain is ready.
 type Domain struct {
@@ -52,6 +51,8 @@ type Domain struct {
 	mu      sync.RWMutex
 	windows map[uint32]*mem.Region
 	lastKey uint32
+	// borrowers is the targets' streams, which may repeat the data of gets from the windows.
+	borrowers map[*stream.Stream]struct{}
 }
 
 // Expose implements [engine.Domain].
@@ -73,7 +74,30 @@ func (d *Domain) Expose(r *mem.Region, _ *datapath.Window, own *datapath.Remote)
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		delete(d.windows, key)
+		d.endLoans()
 	}, nil
+}
+
+// enrol adds a borrower until leave is called, by when it must be closed.
+func (d *Domain) enrol(s *stream.Stream) (leave func()) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.borrowers == nil {
+		d.borrowers = map[*stream.Stream]struct{}{}
+	}
+	d.borrowers[s] = struct{}{}
+	return func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(d.borrowers, s)
+	}
+}
+
+// endLoans makes sure that no stream reads a window by itself. It needs d.mu for writing.
+func (d *Domain) endLoans() {
+	for s := range d.borrowers {
+		s.ReclaimAll()
+	}
 }
 
 // allows reports whether a range lies in the window with this key, and may be written if need be. It needs d.mu.

@@ -19,6 +19,7 @@ import (
 	"keel/internal/mem"
 	"keel/internal/peer"
 	"keel/internal/sock"
+	"keel/internal/stream"
 	"keel/internal/task"
 	"keel/internal/wire"
 	"keel/verbs"
@@ -30,6 +31,8 @@ const (
 	// In inputs this stands for the upper six bytes of the block's address.
 	placeholder  = "WINDOW"
 	longestInput = 8 << 10
+	// welcomeSize zeros tell the end that dials of a new stream.
+	welcomeSize = 17
 )
 
 func must(t testing.TB, err error) {
@@ -55,30 +58,45 @@ func newBench(f *testing.F) *bench {
 	return &bench{in, block, verbs.Memory{Addr: cmem.AddrOf(&block[windowAt]), Size: windowSize}}
 }
 
-// serve returns the handle of a peer that writes data on a stream, and says no more.
-func (b *bench) serve(t *testing.T, data []byte) peer.Handle {
+// newContext returns that of a lone rank, which the test closes.
+func (b *bench) newContext(t *testing.T, d *Domain) *Context {
+	data, err := datapath.NewContext(nil, nil, datapath.ContextConfig{Indices: 1, Ranks: 1, Software: true})
+	must(t, err)
+	t.Cleanup(data.Free)
+	data.Lanes[0].Connect()
+	c, err := d.NewContext(&engine.Spec{Instance: b.Instance, Device: b.Devices()[0], Data: data, Ranks: 1, Indices: 1})
+	must(t, err)
+	return c.(*Context)
+}
+
+// recite writes data, says no more, and waits for the other end to close.
+func recite(conn *sock.Conn, data []byte) {
+	defer conn.Close()
+	if conn.WriteAll(data[:min(len(data), longestInput)]) == nil {
+		// Closing with bytes unread would reset the stream under the reader.
+		conn.FD().StopWriting()
+		_, _ = io.Copy(io.Discard, conn)
+	}
+}
+
+// serve returns the offer of a peer that recites data on each socket.
+func (b *bench) serve(t *testing.T, data []byte) *stream.Offer {
 	tasks := task.Group{Panicked: func(err error) { t.Error(err) }}
 	var mu sync.Mutex // the race detector cannot see that the socket orders Go before Wait
-	h, err := b.Node.Serve(peer.Service{Stream: func(s peer.Stream) {
+	offer, err := b.Streams.Offer([]int{0}, func(s peer.Stream) {
 		mu.Lock()
 		defer mu.Unlock()
-		tasks.Go(func() {
-			defer s.Close()
-			if s.Welcome() == nil && s.WriteAll(data[:min(len(data), longestInput)]) == nil {
-				// Closing with bytes unread would reset the stream under the reader.
-				s.StopWriting()
-				_, _ = io.Copy(io.Discard, s)
-			}
-		})
-	}}, 0)
+		_ = s.Welcome(make([]byte, welcomeSize)) // or else the next write fails too
+		tasks.Go(func() { recite(s.Conn, data) })
+	})
 	must(t, err)
 	t.Cleanup(func() {
-		b.Node.Withdraw(h.Token)
+		b.Node.Withdraw(offer.Handle.Token)
 		mu.Lock()
 		defer mu.Unlock()
 		tasks.Wait()
 	})
-	return h
+	return offer
 }
 
 // checkGuards checks that only some bytes of the window were written.
@@ -114,12 +132,14 @@ func FuzzRequests(f *testing.F) {
 	must(f, err)
 	upper := binary.LittleEndian.AppendUint64(nil, uint64(b.window.Addr))[2:]
 	f.Fuzz(func(t *testing.T, data []byte) {
-		conn, err := b.Node.DialStream(t.Context(), b.serve(t, bytes.ReplaceAll(data, []byte(placeholder), upper)), 0)
+		c := b.newContext(t, &d)
+		conn, err := b.Node.DialStream(t.Context(), c.offer.Handle, 0)
 		must(t, err)
-		defer conn.Close()
-		if err := d.serve(conn, new(bool)); sock.Local(err) {
-			t.Error(err)
-		}
+		c.mu.Lock()
+		c.targets[0].stream.Abandon()
+		c.mu.Unlock()
+		recite(conn, bytes.ReplaceAll(data, []byte(placeholder), upper))
+		must(t, c.Close())
 		b.checkGuards(t, windowSize)
 	})
 }
@@ -140,15 +160,10 @@ func FuzzReplies(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 		defer cancel()
-		g, err := datapath.NewContext(nil, nil, datapath.ContextConfig{Indices: 1, Ranks: 1, Software: true})
-		must(t, err)
-		defer g.Free()
-		c, err := new(Domain).NewContext(&engine.Spec{Instance: b.Instance, Device: b.Devices()[0], Data: g, Ranks: 1, Indices: 1})
-		must(t, err)
+		c := b.newContext(t, new(Domain))
 		defer c.Close()
-		g.Lanes[0].Connect()
-		peer := b.serve(t, data)
-		must(t, c.Connect(ctx, 0, wire.Encode(&peer)))
+		g := c.Data
+		must(t, c.Connect(ctx, 0, wire.Encode(b.serve(t, data))))
 		var ops []*datapath.Op
 		for _, kind := range []datapath.Kind{datapath.Put, datapath.Get, datapath.Put} {
 			op, err := g.Issue(0, 0, kind, &datapath.Transfer{Local: datapath.Place{Window: window}, Remote: datapath.Place{Window: window}, Size: size}, false, true)

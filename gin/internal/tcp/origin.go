@@ -1,10 +1,17 @@
 package tcp
 
+// The way of an operation at its origin:
+//
+//  1. Handle puts it in the queue of its link. The first on a link has the stream dialled.
+//  2. write gives the stream a batch of requests, with the data of their puts.
+//  3. read takes the replies, and the data of gets. A reply finishes the oldest operations.
+
 import (
 	"cmp"
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"keel/gin/internal/engine"
 	"keel/internal/cmem"
@@ -12,45 +19,49 @@ import (
 	"keel/internal/errs"
 	"keel/internal/peer"
 	"keel/internal/sock"
+	"keel/internal/stream"
 )
 
-const batchSize = 64
+// replyStage is how much one read may take of the replies.
+const replyStage = 1 << 10
 
-// link is the stream to one target, which all of a context's lanes to it share.
-// The owner word guards it.
+// link is the way to one target, which all of a context's lanes to it share.
 type link struct {
-	peer   int
-	handle peer.Handle
-	*stream
+	peer  int
+	offer *stream.Offer
+	// dialled is all its streams, for those who do not have the owner word. A list is never changed.
+	dialled atomic.Pointer[[]*stream.Stream]
 	// unwatch is set by the goroutine that dials.
-	unwatch                 func()
-	queue                   queue
+	unwatch func()
+
+	// The owner word guards the rest.
+
+	// stream is nil until it has been dialled.
+	stream *stream.Stream
+	queue  queue
+	// answered is where the request of the oldest operation begins.
+	answered stream.Position
+	// getting says that the stream is bringing the data of the oldest operation.
+	getting                 bool
 	listed, waiting, closed bool
+	stripes
 }
 
-// stream is the part of a link that exists once it has been dialled.
-type stream struct {
-	conn *sock.Conn
-	// exchange writes, and reads if reading is set. It is made once, so that it allocates nothing.
-	exchange func() error
-	reading  bool
-
-	requests [batchSize]request
-	spans    [2 * batchSize]sock.Span
-	out      []sock.Span
-
-	replies [256]byte
-	staged  []byte
-	// into is the rest of a get's data, while getting is set.
-	into    sock.Span
-	getting bool
-	in      [2]sock.Span
+// streams returns those that have been dialled, the link's own first.
+func (l *link) streams() []*stream.Stream {
+	if list := l.dialled.Load(); list != nil {
+		return *list
+	}
+	return nil
 }
+
+// publish adds to [link.streams]. It needs the owner word.
+func (l *link) publish(s *stream.Stream) { l.dialled.Store(new(append(slices.Clone(l.streams()), s))) }
 
 func (l *link) close() {
 	l.closed, l.queue = true, queue{}
-	if l.stream != nil {
-		_ = l.conn.Close() // the descriptor is gone whatever this says
+	for _, s := range l.streams() {
+		s.Close()
 	}
 }
 
@@ -77,40 +88,50 @@ func (c *Context) drive(l *link, read bool) {
 		return
 	}
 	if l.stream == nil {
-		c.background(l, func() error { return c.dial(l) })
+		c.background(l, (*Context).dial)
 		return
 	}
-	l.reading = read
-	switch err := l.exchange(); {
-	case err != nil && !l.queue.empty():
+	switch err := c.exchange(l, read); {
+	case l.queue.empty():
+	case err != nil:
 		c.fail(l, err)
-	case len(l.out) > 0:
-		conn := l.conn
-		c.background(l, conn.WaitWritable)
+	case l.op != nil:
+		c.background(l, (*Context).awaitPoll)
+	case !l.stream.Out.Idle():
+		c.background(l, (*Context).awaitRoom)
 	}
 }
 
-func (c *Context) newStream(l *link, conn *sock.Conn) *stream {
-	return &stream{conn: conn, exchange: conn.OnDemand(func(fd sock.FD) (err error) {
-		// A target that has left may have acknowledged everything that mattered first.
-		if err = l.write(fd); err == nil && l.reading || err != nil && !sock.Local(err) {
-			err = cmp.Or(c.read(l, fd), err)
+func (c *Context) exchange(l *link, read bool) error {
+	for {
+		if l.op != nil && l.queue.written == 0 {
+			if done, err := c.stripe(l); !done {
+				return err
+			}
 		}
-		return err
-	})}
+		err := c.write(l)
+		// A target that has left may have acknowledged everything that mattered first.
+		if err == nil && (read || l.op != nil) || err != nil && !sock.Local(err) {
+			err = cmp.Or(c.read(l), err)
+		}
+		if err != nil || l.op == nil || l.queue.written > 0 {
+			return err
+		}
+	}
 }
 
 // background has a goroutine wait, unless one does, and then drive the link. Like
 // a NIC, it moves data whether or not the origin makes another call.
-func (c *Context) background(l *link, wait func() error) {
+func (c *Context) background(l *link, wait func(*Context, *link) error) {
 	if l.waiting {
 		return
 	}
 	l.waiting = true
 	c.tasks.Go(func() {
-		err := wait()
+		err := wait(c, l)
 		c.Locked(func() {
-			if l.waiting = false; err != nil {
+			l.waiting = false
+			if err != nil {
 				c.fail(l, err)
 			} else {
 				c.drive(l, false)
@@ -119,28 +140,56 @@ func (c *Context) background(l *link, wait func() error) {
 	})
 }
 
-func (c *Context) dial(l *link) error {
-	conn, err := c.Node.DialStream(c.ctx, l.handle, uint64(c.Rank))
-	if err == nil {
-		c.Locked(func() {
-			if l.stream = c.newStream(l, conn); l.closed {
-				l.close()
-			}
-		})
-		l.unwatch = c.Node.Watch(l.handle, c.witness(l, conn))
+// awaitRoom leaves the stream's error for the next write to find.
+func (c *Context) awaitRoom(l *link) error {
+	_ = l.streams()[0].AwaitRoom()
+	return nil
+}
+
+func (c *Context) streamConfig(l *link) stream.Config {
+	return stream.Config{
+		Name:     func() string { return fmt.Sprintf("%s to rank %d", c.Data.Anchor().Name(), l.peer) },
+		Tasks:    &c.tasks,
+		Changed:  func() { c.Locked(func() { c.drive(l, true) }) },
+		Answered: true,
+		Stage:    replyStage,
 	}
-	return err
+}
+
+// label returns how a target knows this rank's stream on a member of its device.
+func (c *Context) label(member int) uint64 { return uint64(member*c.Ranks + c.Rank) }
+
+func (c *Context) dial(l *link) error {
+	routes := c.Streams.Routes(c.Device.Members, l.offer)
+	s, err := routes[0].Dial(c.ctx, c.streamConfig(l), c.label(0), c.Node.DialStream)
+	if err != nil {
+		return err
+	}
+	s.Mute(true) // no goroutine waits for a reply
+	c.Locked(func() {
+		l.stream, l.spare = s, routes[1:]
+		l.publish(s)
+		if l.closed {
+			l.close()
+		}
+	})
+	l.unwatch = c.Node.Watch(l.offer.Handle, c.witness(l))
+	return nil
 }
 
 // witness reports on a link's stream. The group knows only of its neighbours, and of
 // nothing while another address answers.
-func (c *Context) witness(l *link, conn *sock.Conn) peer.Witness {
+func (c *Context) witness(l *link) peer.Witness {
 	return peer.Witness{
 		Streams: func(streams []sock.Status) (_ []sock.Status, awaited bool) {
 			c.Data.Lock()
 			defer c.Data.Unlock()
-			if status, _ := conn.Status(); status.Open {
-				streams = append(streams, status)
+			for _, s := range l.streams() {
+				status, ok := s.Status()
+				// An idle further stream is not needed, and the end of a stream that nobody needs is no news.
+				if ok && (s == l.stream || l.op != nil) && (status.Open || !l.queue.empty()) {
+					streams = append(streams, status)
+				}
 			}
 			return streams, !l.queue.empty()
 		},
@@ -149,12 +198,15 @@ func (c *Context) witness(l *link, conn *sock.Conn) peer.Witness {
 }
 
 func (c *Context) fail(l *link, err error) {
+	to := l.offer.Handle.Addrs[0]
 	switch {
+	case errors.Is(err, stream.ErrRefused):
+		err = errs.Remote.Errorf("the rank at %s no longer takes this TCP stream; it has closed its context or given this rank up, see its log", to)
 	case errors.As(err, new(errs.Class)):
 	case sock.Local(err):
-		err = fmt.Errorf("the TCP stream to %s failed on this host: %w; see dmesg, and the limits on memory and descriptors", l.handle.Addrs[0], err)
+		err = fmt.Errorf("the TCP stream to %s failed on this host: %w; see dmesg, and the limits on memory and descriptors", to, err)
 	default:
-		err = errs.Remote.Errorf("the TCP stream to %s ended (%w); the rank has closed its context or died, see its log", l.handle.Addrs[0], err)
+		err = errs.Remote.Errorf("the TCP stream to %s ended (%w); the rank has closed its context or died, see its log", to, err)
 	}
 	c.halt(l, &engine.RankError{Rank: l.peer, Err: err}, false)
 }
@@ -180,50 +232,52 @@ func (c *Context) halt(l *link, err error, harmless bool) {
 	c.tasks.Go(c.Data.Anchor().Announce)
 }
 
-func (l *link) write(fd sock.FD) error {
-	for {
-		if len(l.out) == 0 {
-			l.gather()
-		}
-		if len(l.out) == 0 {
-			return nil
-		}
-		n, err := fd.Send(l.out)
-		if l.out = sock.Advance(l.out, n); len(l.out) > 0 {
+func (c *Context) write(l *link) error {
+	for out := &l.stream.Out; !out.Idle() || c.gather(l); {
+		if done, err := out.Flush(); !done {
 			return err
 		}
 	}
+	return nil
 }
 
-func (l *link) gather() {
-	l.out = l.spans[:0]
-	for i := range batchSize {
-		op, r := l.queue.write(), &l.requests[i]
-		if op == nil {
-			return
+// gather makes a batch of the unwritten operations, and reports whether there is one.
+func (c *Context) gather(l *link) bool {
+	out := &l.stream.Out
+	for op := l.queue.unwritten; op != nil && !out.Full() && !l.takes(op); op = l.queue.unwritten {
+		if len(l.spare) > 0 && op.Size() >= leastStriped {
+			c.openRails(l)
 		}
-		remote := op.Remote()
-		*r = request{kind: op.Kind(), size: op.Size(), key: remote.Key, at: remote.Addr}
-		if signal, value, signals := op.Signal(); signals {
-			r.signals, r.signalKey, r.signalAt, r.value = 1, signal.Key, signal.Addr, value
-		}
-		l.out = append(l.out, sock.SpanOf(cmem.BytesOf(r)))
-		if r.kind == datapath.Put && r.size > 0 {
-			l.out = append(l.out, localSpan(op))
-		}
+		l.queue.write()
+		r := requestOf(op)
+		out.Add(cmem.BytesOf(&r), r.payload(op.Local()))
 	}
+	return !out.Idle()
+}
+
+func requestOf(op *datapath.Op) request {
+	remote := op.Remote()
+	r := request{kind: op.Kind(), size: op.Size(), key: remote.Key, at: remote.Addr}
+	if signal, value, signals := op.Signal(); signals {
+		r.signals, r.signalKey, r.signalAt, r.value = 1, signal.Key, signal.Addr, value
+	}
+	return r
 }
 
 func localSpan(op *datapath.Op) sock.Span { return sock.Span{Addr: op.Local(), Size: op.Size()} }
 
+// payload returns what follows the request of an operation whose local memory is at an address.
+func (r *request) payload(local cmem.Addr) sock.Span {
+	if r.kind != datapath.Put {
+		return sock.Span{}
+	}
+	return sock.Span{Addr: local, Size: r.size}
+}
+
 // read takes in the replies that have arrived.
-func (c *Context) read(l *link, fd sock.FD) error {
-	for !l.queue.empty() {
-		kept := copy(l.replies[:], l.staged)
-		l.in = [2]sock.Span{l.into, sock.SpanOf(l.replies[kept:])}
-		n, err := fd.Receive(sock.Advance(l.in[:], 0))
-		direct := min(uint64(n), l.into.Size)
-		l.into, l.staged = l.into.After(direct), l.replies[:kept+n-int(direct)]
+func (c *Context) read(l *link) error {
+	for l.queue.written > 0 {
+		n, _, err := l.stream.In.Fill()
 		if n == 0 {
 			return err
 		}
@@ -236,38 +290,59 @@ func (c *Context) read(l *link, fd sock.FD) error {
 
 // digest acts on what is staged.
 func (c *Context) digest(l *link) error {
+	in, q := &l.stream.In, &l.queue
 	for {
 		if l.getting {
-			if l.into, l.staged = l.into.Fill(l.staged); l.into.Size > 0 {
+			if !in.Payload() {
 				return nil
 			}
 			l.getting = false
 			c.retire(l, 1)
 		}
-		if len(l.staged) < replySize {
+		var r reply
+		if !in.Header(cmem.BytesOf(&r)) {
 			return nil
 		}
-		var r reply
-		l.staged = l.staged[copy(cmem.BytesOf(&r), l.staged):]
-		switch q := &l.queue; {
-		case r.kind == replyDone && q.acknowledgeable(r.n) && !l.writing(r.n):
+		switch {
+		case r.kind == replyDone && q.acknowledgeable(r.n) && l.answer(int(r.n)):
 			c.retire(l, int(r.n))
-		case r.kind == replyData && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size():
-			l.into, l.getting = localSpan(q.oldest), true
-		case r.kind == replyRefused:
-			return errs.Remote.Errorf("it refused an operation on memory that it has deregistered; see its log for why it stopped early")
+		case r.kind == replyData && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size() && l.answer(1):
+			in.Expect(localSpan(q.oldest))
+			l.getting = true
 		default:
-			return errs.Remote.Errorf("it sent reply %d with count %d, which answers nothing", r.kind, r.n)
+			return errUnexpected(r)
 		}
 	}
 }
 
-// writing reports whether the first n operations include all of a batch that is still
-// being written, which no honest target can have applied.
-func (l *link) writing(n uint64) bool { return len(l.out) > 0 && n == uint64(l.queue.written) }
+func errUnexpected(r reply) error {
+	if r.kind == replyRefused {
+		return errs.Remote.Errorf("it refused an operation on memory that it has deregistered; see its log for why it stopped early")
+	}
+	return errs.Remote.Errorf("it sent reply %d with count %d, which answers nothing", r.kind, r.n)
+}
+
+// answer moves past the requests of the oldest n operations. It reports false if the stream has
+// not taken all of those, so that no honest target can have applied them.
+func (l *link) answer(n int) bool {
+	end := l.answered
+	for op := l.queue.oldest; n > 0; n-- {
+		end += stream.Position(requestSize)
+		if op.Kind() == datapath.Put {
+			end += stream.Position(op.Size())
+		}
+		op = op.Behind()
+	}
+	if end > l.stream.Out.Written() {
+		return false
+	}
+	l.answered = end
+	return true
+}
 
 // retire takes operations off the queue before it finishes them, after which they are their caller's.
 func (c *Context) retire(l *link, n int) {
+	l.stream.Answer(l.answered)
 	for n > 0 {
 		lane, run := l.queue.popRun(n)
 		c.Data.Retire(lane, run)

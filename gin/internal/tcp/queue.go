@@ -26,14 +26,10 @@ func (q *queue) push(op *datapath.Op) {
 	}
 }
 
-// write returns the next operation for the stream, or nil.
-func (q *queue) write() *datapath.Op {
-	op := q.unwritten
-	if op != nil {
-		q.unwritten = op.Behind()
-		q.written++
-	}
-	return op
+// write counts the first unwritten operation as written.
+func (q *queue) write() {
+	q.unwritten = q.unwritten.Behind()
+	q.written++
 }
 
 // acknowledgeable reports whether the first n are in the stream, and none awaits data.

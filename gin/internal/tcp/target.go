@@ -1,12 +1,24 @@
 package tcp
 
+// The way of an operation at its target:
+//
+//  1. fill reads requests into the stream's stage, and the rest of a large put straight into its window.
+//  2. apply checks each request against the windows, copies its data, and then adds to its signal.
+//  3. flush sends one reply for all that has been applied, or the data of a get.
+//
+// No step waits, so whoever holds the lock can take them: the target's goroutine, or a caller that
+// would otherwise spin (attend.go). The stream delivers each byte once, so each operation is applied once.
+
 import (
 	"errors"
+	"math"
+	"sync"
+	"sync/atomic"
 
 	"keel/internal/cmem"
 	"keel/internal/datapath"
-	"keel/internal/errs"
 	"keel/internal/sock"
+	"keel/internal/stream"
 )
 
 const stageSize = 16 << 10
@@ -16,143 +28,198 @@ var (
 	errShunned = errors.New("this rank has given the origin up")
 )
 
-// target applies one origin's operations.
+// phase is how far a target has got with its request.
+type phase uint8
+
+const (
+	betweenRequests phase = iota
+	receivingData
+	// sendingData has a part of a window in the stream's batch.
+	sendingData
+)
+
+// target applies the operations of one stream.
 type target struct {
-	domain  *Domain
-	shunned *bool
-	send    sock.Mover
-	// The functions are made once, so that serving allocates nothing.
-	receive, transmit func() error
+	context *Context
+	origin  int
+	stream  *stream.Stream
+	// active says that the context's attendance lists it, whose lock guards idleLooks.
+	active    atomic.Bool
+	idleLooks int
 
+	// mu guards the rest, and the stream's reader and writer. It is taken before the domain's.
+	mu sync.Mutex
 	request
-	// rest is what is left of the operation's memory.
-	rest sock.Span
+	phase phase
 	// done counts the operations that are applied and not acknowledged.
-	done  uint64
-	reply reply
-	spans [2]sock.Span
-
-	stage  [stageSize]byte
-	staged []byte
+	done uint64
+	// lent says that the stream may repeat a get's data from its window.
+	lent bool
+	// err is why the target applies no more.
+	err error
 }
 
-// serve applies the operations that arrive on conn, until it ends.
-func (d *Domain) serve(conn *sock.Conn, shunned *bool) error {
-	t := &target{domain: d, shunned: shunned, send: conn.Sender(nil)}
-	t.receive, t.transmit = conn.OnReadable(t.tryReceive), conn.OnWritable(t.tryTransmit)
-	var err error
-	for err == nil {
-		err = t.step()
+// serve is the target's goroutine. It returns why the stream has ended.
+func (t *target) serve() error {
+	var ended, blocked bool
+	// The attempt is done when there is something else to wait for.
+	attempt := func() (bool, error) {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if t.advance(math.MaxInt) {
+			t.context.attendance.add(t)
+		}
+		wasBlocked := blocked
+		ended, blocked = t.err != nil, !t.stream.Out.Idle()
+		return ended || blocked != wasBlocked, nil
 	}
-	// What was applied is acknowledged even now, so that closing fails none of it.
-	last := t.acknowledge()
-	if errors.Is(err, errRefused) && last == nil && t.kind != datapath.Get {
-		last = t.answer(reply{kind: replyRefused})
+	for !ended {
+		await := t.stream.AwaitInput
+		if blocked {
+			await = t.stream.AwaitOutput
+		}
+		_ = await(attempt) // the attempt leaves its error in t.err
 	}
-	return errs.Join(err, last)
+	t.sendLastReplies()
+	return t.err
 }
 
-func (t *target) step() error {
-	for len(t.staged) < requestSize {
-		if err := t.await(); err != nil {
+// sendLastReplies acknowledges what was applied, so that closing fails none of it.
+func (t *target) sendLastReplies() {
+	if t.phase == sendingData {
+		return
+	}
+	t.acknowledge()
+	if errors.Is(t.err, errRefused) {
+		t.reply(reply{kind: replyRefused}, sock.Span{})
+	}
+	_ = t.stream.Out.Drain() // the origin learns of a failure from the stream's end
+}
+
+// advance goes on until the stream takes or brings no more, or has been read so many times. It
+// reports whether anything has come. It needs t.mu.
+func (t *target) advance(reads int) (moved bool) {
+	for t.err == nil {
+		if !t.stream.Out.Idle() && !t.flush() {
+			break
+		}
+		t.err = t.apply()
+		t.acknowledge()
+		if t.err != nil || !t.stream.Out.Idle() {
+			continue
+		}
+		if reads == 0 || !t.fill() {
+			break
+		}
+		reads--
+		moved = true
+	}
+	return moved
+}
+
+// fill reports whether anything has come.
+func (t *target) fill() bool {
+	var n int
+	read := func() { n, _, t.err = t.stream.In.Fill() }
+	if t.phase != receivingData {
+		read()
+	} else if refused := t.guarded(read); refused != nil {
+		t.err = refused
+	}
+	return n > 0
+}
+
+// flush reports whether the stream has taken all replies.
+func (t *target) flush() (done bool) {
+	write := func() { done, t.err = t.stream.Out.Flush() }
+	if t.phase != sendingData {
+		write()
+	} else if refused := t.guarded(write); refused != nil {
+		t.err = refused
+	} else if done {
+		t.phase = betweenRequests
+	}
+	return done && t.err == nil
+}
+
+// apply uses up what is staged, unless it comes to a get.
+func (t *target) apply() error {
+	for t.phase != sendingData {
+		if t.phase == betweenRequests {
+			if !t.stream.In.Header(cmem.BytesOf(&t.request)) {
+				return nil
+			}
+			if err := t.begin(); err != nil {
+				return err
+			}
+			continue
+		}
+		if err := t.guarded(t.land); err != nil || t.phase == receivingData {
 			return err
 		}
 	}
-	t.staged = t.staged[copy(cmem.BytesOf(&t.request), t.staged):]
-	err := errRefused
-	if t.kind == datapath.Put || t.kind == datapath.Get {
-		err = t.guarded(func() {})
+	return nil
+}
+
+// begin acts on a new request.
+func (t *target) begin() error {
+	switch {
+	case t.kind == datapath.Get && t.size > 0:
+		if err := t.guarded(func() {}); err != nil {
+			return err
+		}
+		t.acknowledge()
+		t.reply(reply{replyData, t.size}, sock.Span{Addr: t.at, Size: t.size})
+		t.phase = sendingData
+		t.lent = t.lent || t.size >= stream.LeastLoan
+	case t.kind == datapath.Get, t.kind == datapath.Put:
+		// Data that is repeated must be what its get saw, and not what this put or its signal brings about.
+		if t.lent {
+			t.stream.ReclaimAll()
+			t.lent = false
+		}
+		t.stream.In.Expect(sock.Span{Addr: t.at, Size: t.size})
+		t.phase = receivingData
+	default:
+		return errRefused
 	}
-	if err != nil {
-		t.kind = datapath.Free
-		return err
+	return nil
+}
+
+// land copies what is staged of a put, and finishes it if that is all. It must be guarded.
+func (t *target) land() {
+	if !t.stream.In.Payload() {
+		return
 	}
-	if t.kind == datapath.Get && t.size > 0 {
-		return t.get()
+	if t.signals != 0 {
+		cmem.Add(t.signalAt, t.value)
 	}
-	t.rest = sock.Span{Addr: t.at, Size: t.size}
-	err = t.guarded(func() { t.rest, t.staged = t.rest.Fill(t.staged) })
-	for err == nil && t.rest.Size > 0 {
-		err = t.await()
-	}
-	if err == nil && t.signals != 0 {
-		err = t.guarded(func() { cmem.Add(t.signalAt, t.value) })
-	}
-	if err == nil {
-		t.done++
-	}
-	return err
+	t.done++
+	t.phase = betweenRequests
 }
 
 // guarded runs f if the operation's windows exist, and keeps them until it has returned.
 func (t *target) guarded(f func()) error {
-	d := t.domain
+	d := t.context.domain
 	d.mu.RLock()
 	defer d.mu.RUnlock()
-	if *t.shunned {
+	switch {
+	case t.context.shunned[t.origin]:
 		return errShunned
-	}
-	if t.size > 0 && !d.allows(t.key, t.at, t.size, t.kind != datapath.Get) || t.signals != 0 && (t.signalAt%8 != 0 || !d.allows(t.signalKey, t.signalAt, 8, true)) {
+	case t.size > 0 && !d.allows(t.key, t.at, t.size, t.kind != datapath.Get):
+		return errRefused
+	case t.signals != 0 && (t.signalAt%8 != 0 || !d.allows(t.signalKey, t.signalAt, 8, true)):
 		return errRefused
 	}
 	f()
 	return nil
 }
 
-// await acknowledges what has been applied, and waits for more.
-func (t *target) await() error {
-	if err := t.acknowledge(); err != nil {
-		return err
+func (t *target) acknowledge() {
+	if t.done > 0 {
+		t.reply(reply{replyDone, t.done}, sock.Span{})
+		t.done = 0
 	}
-	return t.receive()
 }
 
-// tryReceive reads into the rest of a put, and then into the stage.
-func (t *target) tryReceive(fd sock.FD) (done bool, err error) {
-	kept, n := copy(t.stage[:], t.staged), 0
-	t.spans = [2]sock.Span{t.rest, sock.SpanOf(t.stage[kept:])}
-	read := func() { n, err = fd.Receive(sock.Advance(t.spans[:], 0)) }
-	if t.rest.Size == 0 {
-		read()
-	} else if refused := t.guarded(read); refused != nil {
-		return false, refused
-	}
-	direct := min(uint64(n), t.rest.Size)
-	t.rest, t.staged = t.rest.After(direct), t.stage[:kept+n-int(direct)]
-	return n > 0, err
-}
-
-func (t *target) get() error {
-	if err := t.acknowledge(); err != nil {
-		return err
-	}
-	t.reply = reply{replyData, t.size}
-	t.spans = [2]sock.Span{sock.SpanOf(cmem.BytesOf(&t.reply)), {Addr: t.at, Size: t.size}}
-	return t.transmit()
-}
-
-// tryTransmit writes what the socket takes of a get's reply.
-func (t *target) tryTransmit(fd sock.FD) (done bool, err error) {
-	for n := 1; n > 0 && t.spans[1].Size > 0; {
-		if refused := t.guarded(func() { n, err = fd.Send(t.spans[:]) }); refused != nil {
-			return false, refused
-		}
-		head := min(uint64(n), t.spans[0].Size)
-		t.spans = [2]sock.Span{t.spans[0].After(head), t.spans[1].After(uint64(n) - head)}
-	}
-	return t.spans[1].Size == 0, err
-}
-
-func (t *target) acknowledge() error {
-	n := t.done
-	if t.done = 0; n == 0 {
-		return nil
-	}
-	return t.answer(reply{replyDone, n})
-}
-
-func (t *target) answer(r reply) error {
-	t.reply = r
-	t.spans[0] = sock.SpanOf(cmem.BytesOf(&t.reply))
-	return t.send(t.spans[:1])
-}
+func (t *target) reply(r reply, data sock.Span) { t.stream.Out.Add(cmem.BytesOf(&r), data) }

@@ -1,30 +1,24 @@
 package tcp
 
-// An extra stream is optional, so its end matters only if it takes data with it. The
-// receiver cannot tell: a reset looks the same whether the sender gave up a dial or
-// had chunks on their way. So the sender judges, from a count:
+// The life of an extra stream, at the sender:
 //
-//  1. The sender dials the address of the main stream.
-//  2. The receiver welcomes the stream and writes the number that it gives it.
-//  3. The sender reads the number, and only then lets the stream take chunks.
-//  4. To retire the stream, the sender shuts down its side. It keeps the socket, since
-//     the kernel gives up on a closed one whose peer is slow to read.
-//  5. However the stream ends, the receiver sends a receipt on the control channel.
-//  6. The sender closes the socket. The connection fails only if chunks are missing.
+//  1. The settings, a fused device or the tuner ask for it, and the budget has room.
+//  2. It is dialled on its rail, and a goroutine feeds it chunks from the pool.
+//  3. To retire it, the goroutine lets the socket end after the last chunk.
+//  4. However the socket ends, the receiver reports how many bytes have arrived.
+//  5. If that is all of them, the stream is dismissed. Otherwise it is resumed, as the main stream would be.
+//
+// So one that cannot be opened, or that breaks while idle, costs only itself.
 
 import (
 	"context"
-	"encoding/binary"
-	"errors"
-	"io"
-	"net/netip"
+	"slices"
 	"time"
 
-	"keel/internal/cmem"
-	"keel/internal/datapath"
+	"keel/internal/peer"
 	"keel/internal/sock"
+	"keel/internal/stream"
 	"keel/internal/task"
-	"keel/internal/wire"
 )
 
 const (
@@ -32,175 +26,293 @@ const (
 	streamBacklog = 128 << 10
 	// A connection waits this long for a fixed number of streams. The rest join it later.
 	fixedStreamsWait = time.Second
+	// After a failed dial a rail is left alone for a while, which doubles.
+	firstRetry, longestRetry = time.Second, time.Minute
 )
 
-// streamID is the receiver's number for an extra stream.
-type streamID uint32
-
-// receipt says that an extra stream has ended, and how many whole chunks it delivered.
-type receipt struct {
-	stream streamID
-	chunks uint64
+// rail is the extra streams on one route. The pool's lock guards it.
+type rail struct {
+	route          *stream.Route
+	active, wanted int
+	// dialling is the label of the stream that is being opened, while opening is set.
+	opening  bool
+	dialling label
+	retryAt  time.Time
+	retry    time.Duration
 }
 
-func (r *receipt) Code(c *wire.Coder) {
-	wire.Int(c, &r.stream)
-	wire.Int(c, &r.chunks)
+// sizing is the part of the pool that decides how many streams it has. The pool's lock guards it.
+type sizing struct {
+	main *stream.Stream
+	// open starts the goroutine that opens a rail's streams.
+	open      func(*rail)
+	lastLabel label
+
+	// tune, if set, makes the tuning at the first demand.
+	tune   func() *stream.Tuning
+	tuning *stream.Tuning
+	// tuned says that the tuner has the pool, and used that a large message has come since it last asked.
+	tuned, used bool
+	// mainEnd is where the main stream's last large chunk ends.
+	mainEnd stream.Position
+	// delivered counts the bytes of the streams that have been dismissed.
+	delivered uint64
 }
 
-var errChunksLost = errors.New("an extra stream ended with data on its way")
+// startPool leaves the pool to the tuner, or opens the streams that the settings ask for.
+func (s *Sender) startPool(life context.Context, process peer.Token, routes []*stream.Route) {
+	p, so := &s.pool, &s.Settings.Socket
+	tuned := so.Threads < 0 && so.PerThread < 0
+	s.Locked(func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		for _, route := range routes {
+			p.rails = append(p.rails, &rail{route: route})
+		}
+		p.main = s.main
+		p.open = func(r *rail) { s.Tasks.Go(func() { s.fill(life, r, !tuned) }) }
+		if tuned {
+			p.tune = func() *stream.Tuning { return s.Streams.Tune(process, p) }
+		}
+	})
+	if tuned {
+		return
+	}
+	n := 0
+	if so.Threads != 0 {
+		n = min(max(so.Threads, 1)*max(so.PerThread, 1), maxStreams)
+	}
+	p.Resize(n)
+	ctx, cancel := task.Timeout(life, fixedStreamsWait, nil)
+	defer cancel()
+	_ = task.Poll(ctx, func() (bool, error) { return !p.Resizing(), nil })
+}
 
-// openExtras starts the tuner, or the streams that the settings ask for. They take the
-// way that the main stream has found.
-func (s *Sender) openExtras(ctx context.Context, main netip.AddrPort) {
-	s.streams.Addrs = []netip.AddrPort{main}
-	switch so := &s.Settings.Socket; {
-	case so.Threads < 0 && so.PerThread < 0:
-		s.Tasks.Go(func() { s.tune(ctx) })
-	case so.Threads != 0:
-		n := min(max(so.Threads, 1)*max(so.PerThread, 1), maxStreams)
-		opening, opened := context.WithCancel(ctx)
-		s.Tasks.Go(func() {
-			defer opened()
-			defer task.Recover(s.Fail) // before the connection is handed over
-			if err := s.resize(ctx, n); err != nil && ctx.Err() == nil && s.Channel.Ended() == nil {
-				s.Log.Warnf("%s: going on with fewer than the %d TCP streams that NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for: %v", s, n, err)
+// demand says that the main stream has a large chunk, which ends at a position, and could use help.
+func (p *pool) demand(end stream.Position) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.used, p.mainEnd = true, end
+	if p.tuned || p.tune == nil || p.stopped {
+		return
+	}
+	if p.tuning == nil {
+		p.tuning = p.tune()
+	}
+	p.tuned = true
+	p.resize(0)
+	p.tuning.Wake()
+}
+
+// Resize implements [stream.Flow].
+func (p *pool) Resize(n int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.resize(n)
+}
+
+// resize shares n streams among the rails. On a fused device each has at least one. It needs p.mu.
+func (p *pool) resize(n int) {
+	each := (n + len(p.rails) - 1) / len(p.rails)
+	if p.fused() {
+		each = max(each, 1)
+	}
+	p.want(each)
+}
+
+// Rest implements [stream.Flow].
+func (p *pool) Rest() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.tuned = false
+	p.want(0)
+}
+
+// want needs p.mu.
+func (p *pool) want(each int) {
+	for _, r := range p.rails {
+		r.wanted = each
+	}
+	p.adjust()
+}
+
+// adjust retires and opens streams until each rail has what it wants. It needs p.mu.
+func (p *pool) adjust() {
+	for _, m := range p.members {
+		if m.rail.active > m.rail.wanted {
+			p.retire(m)
+		}
+	}
+	for _, r := range p.rails {
+		if r.active < r.wanted && !r.opening && !p.stopped && !time.Now().Before(r.retryAt) {
+			r.opening = true
+			p.open(r)
+		}
+	}
+}
+
+// Resizing implements [stream.Flow].
+func (p *pool) Resizing() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.ContainsFunc(p.rails, func(r *rail) bool { return r.opening })
+}
+
+// Progress implements [stream.Flow].
+func (p *pool) Progress() (bytes uint64, busy bool) {
+	p.mu.Lock()
+	members, mainEnd := slices.Clone(p.members), p.mainEnd
+	bytes, busy = p.delivered, p.used || len(p.jobs) > 0
+	var assigned, acknowledged stream.Position
+	for _, m := range members {
+		assigned += m.assigned
+	}
+	p.used = false
+	p.mu.Unlock()
+
+	for _, m := range members {
+		load, _ := m.stream.Load(true)
+		acknowledged += load.Acknowledged
+	}
+	main, _ := p.main.Load(true)
+	return bytes + uint64(acknowledged+main.Acknowledged), busy || acknowledged < assigned || main.Acknowledged < mainEnd
+}
+
+// nextDial returns the label of a rail's next stream, or false if it needs none. err is that of the last dial.
+func (p *pool) nextDial(r *rail, err error) (label, bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err != nil {
+		r.retry = min(max(2*r.retry, firstRetry), longestRetry)
+		r.retryAt = time.Now().Add(r.retry)
+	}
+	p.lastLabel++
+	r.dialling = p.lastLabel
+	r.opening = err == nil && r.active < r.wanted && len(p.members) < 2*maxStreams && !p.stopped
+	return r.dialling, r.opening
+}
+
+// fill opens the streams that a rail lacks. If the user has asked for them, a failure draws a warning.
+func (s *Sender) fill(life context.Context, r *rail, asked bool) {
+	var err error
+	for {
+		l, ok := s.pool.nextDial(r, err)
+		if !ok {
+			break
+		}
+		err = s.openExtra(life, r, l)
+	}
+	switch {
+	case err == nil || life.Err() != nil || s.Channel.Ended() != nil:
+	case asked && s.Settings.Socket.Threads != 0:
+		s.Log.Warnf("%s: going on with fewer TCP streams than NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for: %v", s, err)
+	case s.pool.lacks(r):
+		r.route.WarnUnused(s.String(), err)
+	}
+}
+
+// lacks reports whether a member of a fused device has no stream.
+func (p *pool) lacks(r *rail) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.fused() && r.active == 0
+}
+
+func (s *Sender) openExtra(life context.Context, r *rail, l label) error {
+	config := s.streamConfig(l)
+	config.Options = []sock.Option{sock.Backlog(streamBacklog)}
+	extra, err := r.route.DialExtra(life, config, uint64(l), s.pool.main)
+	if err != nil {
+		s.Channel.Send(&dismissal{l}) // the receiver may have taken it
+		return err
+	}
+	if !s.enrol(l, extra) {
+		return stream.ErrClosed
+	}
+	m := &member{label: l, stream: extra, rail: r, wake: task.NewSignal()}
+	s.pool.admit(m)
+	s.Tasks.Go(func() { s.forget(l, s.feed(m)) })
+	return nil
+}
+
+// admit adds a stream that has been opened.
+func (p *pool) admit(m *member) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.join(m)
+	m.rail.retry = 0
+	p.adjust()
+}
+
+// feed sends chunks on an extra stream, and then retires and closes it.
+func (s *Sender) feed(m *member) error {
+	defer m.stream.Close()
+	timer := time.NewTimer(deferral)
+	defer timer.Stop()
+	for {
+		switch chunk, turn := s.pool.take(m); turn {
+		case sendChunk:
+			if err := s.sendChunk(m.stream, chunk); err != nil {
+				return err
 			}
-		})
-		_ = task.Sleep(opening, fixedStreamsWait)
-	}
-}
-
-// resize opens or retires extra streams until there are n. One goroutine calls it.
-func (s *Sender) resize(ctx context.Context, n int) error {
-	for range n - s.pool.want(n) {
-		if err := s.openExtra(ctx); err != nil {
-			return err
+		case awaitWork:
+			<-m.wake
+		case yieldToOthers:
+			timer.Reset(deferral)
+			select {
+			case <-m.wake:
+			case <-timer.C:
+			}
+		case leave:
+			m.stream.Finish()
+			for !s.pool.isDismissed(m) {
+				<-m.wake
+			}
+			m.stream.Discard() // if the pool has stopped, it has been closed gently
+			return nil
 		}
 	}
-	return nil
 }
 
-func (s *Sender) openExtra(ctx context.Context) error {
-	s.pool.expect()
-	c, err := s.Node.DialExtraStream(ctx, s.streams, extraLabel)
-	if err != nil {
+func (s *Sender) sendChunk(on *stream.Stream, chunk job) error {
+	p := chunk.addTo(on)
+	if err := on.Out.Drain(); err != nil {
 		return err
 	}
-	if !s.enrol(c) {
-		return errors.New("too many streams are yet to end")
-	}
-	_ = c.Set([]sock.Option{sock.Backlog(streamBacklog)}) // failing costs only speed
-	var id streamID
-	var m *member
-	if err = binary.Read(c, binary.LittleEndian, &id); err == nil {
-		m, err = s.pool.join(id)
-	}
-	if err != nil {
-		s.dismiss(c, nil)
-		return err
-	}
-	s.Tasks.Go(func() { s.dismiss(c, s.feed(ctx, c, m)) })
+	s.Data.Lock()
+	defer s.Data.Unlock()
+	s.wrote(on, p)
 	return nil
 }
 
-// feed sends chunks on an extra stream, and then retires it.
-func (s *Sender) feed(ctx context.Context, c *sock.Conn, m *member) error {
-	// The kernel reads this by its address, so it must not lie on a stack, which moves.
-	// Passing its spans to a func value puts it on the heap.
-	w := &struct {
-		job
-		spans [2]sock.Span
-	}{}
-	send := c.Sender(&s.sent)
-	for {
-		var ok bool
-		if w.job, ok = s.pool.take(m); !ok {
-			break
+// lose acts on the receiver's word that a stream's socket has ended.
+func (s *Sender) lose(r lossReport) {
+	needed := s.pool.main
+	if r.label != mainLabel {
+		var dialling bool
+		needed, dialling = s.pool.lose(r)
+		if needed == nil && !dialling {
+			s.Channel.Send(&dismissal{r.label})
 		}
-		w.spans = [2]sock.Span{sock.SpanOf(cmem.BytesOf(&w.header)), {Addr: w.addr + cmem.Addr(w.offset), Size: uint64(w.size)}}
-		if err := send(w.spans[:]); err != nil {
-			return err
-		}
-		s.Data.Lock()
-		left := &s.left[w.seq%datapath.MaxGroups]
-		*left -= w.size
-		if *left == 0 {
-			s.Data.Group(w.seq).Finish()
-		}
-		s.Data.Unlock()
 	}
-	c.StopWriting()
-	select {
-	case <-m.ended:
-	case <-ctx.Done():
+	if needed != nil {
+		err := needed.Lose(r.loss)
+		s.Locked(func() { s.check(err) })
 	}
-	return nil
 }
 
-// audit takes a receipt from the control channel.
-func (s *Sender) audit(message []byte) error {
-	var r receipt
-	if err := wire.Decode(message, &r); err != nil {
-		return err
+// lose returns the extra stream that has to be resumed, if it does. A report on one that is
+// being dialled concerns an attempt that has been given up.
+func (p *pool) lose(r lossReport) (needed *stream.Stream, dialling bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	known := slices.ContainsFunc(p.members, func(m *member) bool { return m.label == r.label })
+	if !known {
+		return nil, slices.ContainsFunc(p.rails, func(each *rail) bool { return each.opening && each.dialling == r.label })
 	}
-	if !s.pool.end(r) {
-		s.Locked(func() { s.broke(errChunksLost) })
+	if m := p.dismiss(r.label, r.loss.Received); m != nil {
+		return m.stream, false
 	}
-	return nil
-}
-
-// drain receives the chunks of an extra stream until it ends.
-func (r *Receiver) drain(ctx context.Context, c *sock.Conn, id streamID) error {
-	// The kernel writes this by its address, so it must not lie on a stack, which moves.
-	w := &struct {
-		header
-		spans [1]sock.Span
-	}{}
-	wake, receive, delivered := task.NewSignal(), c.Receiver(), receipt{stream: id}
-	for err := c.WriteAll(cmem.BytesOf(&id)); err == nil; delivered.chunks++ {
-		w.spans[0] = sock.SpanOf(cmem.BytesOf(&w.header))
-		if err := receive(w.spans[:]); sock.Local(err) {
-			return err
-		} else if err != nil {
-			break
-		}
-		if w.spans[0], err = r.await(ctx, w.header, wake); err == nil {
-			err = receive(w.spans[:])
-		}
-		// A sender that has gone takes no receipt. Then the receive fails with the main stream's end.
-		if errors.Is(err, io.EOF) || ctx.Err() != nil {
-			break
-		} else if err != nil {
-			return err
-		}
-		r.Data.Lock()
-		r.landed(w.header)
-		r.Data.Unlock()
-	}
-	if ctx.Err() == nil {
-		r.Channel.Send(&delivered)
-	}
-	return nil
-}
-
-// await returns where a chunk goes, once its receive has been posted.
-func (r *Receiver) await(ctx context.Context, h header, wake task.Signal) (sock.Span, error) {
-	for {
-		r.Data.Lock()
-		r.admit()
-		to, ok, err := r.claim(h)
-		if !ok && err == nil {
-			r.parked = append(r.parked, wake)
-		}
-		r.Data.Unlock()
-		if ok || err != nil {
-			return to, err
-		}
-		select {
-		case <-wake:
-		case <-ctx.Done():
-			return to, ctx.Err()
-		}
-	}
+	p.adjust()
+	return nil, false
 }

@@ -1,41 +1,51 @@
 package tcp
 
 import (
-	"errors"
 	"io"
 
 	"keel/internal/cmem"
 	"keel/internal/datapath"
-	"keel/internal/sock"
+	"keel/internal/stream"
+	"keel/internal/task"
 )
 
-const (
-	stageSize = 64 << 10
-	// After a message of this size the next is likely large too, so only its header
-	// is staged and the kernel copies the rest into place.
-	directSize = 32 << 10
-)
-
-// reader is the state of the main stream. One read takes many small messages into
-// the stage, from where they are copied out.
+// reader is how far a stream has got with a chunk.
 type reader struct {
-	stage  []byte
-	staged []byte // the part of stage that is yet to be used
 	header
-	// to is the rest of the chunk, once claimed is set.
-	to             sock.Span
 	begun, claimed bool
-	spans          [2]sock.Span
-	bulk           bool // a large message has come
+}
+
+// advance delivers what is staged of a stream's next chunk, and reports whether that has landed.
+// If not, either the stream has to bring more, or the chunk is parked: its receive is yet to be
+// posted. It needs the owner word.
+func (r *Receiver) advance(rd *reader, in *stream.Reader) (landed, parked bool, err error) {
+	if !rd.begun && !in.Header(cmem.BytesOf(&rd.header)) {
+		return false, false, nil
+	}
+	rd.begun = true
+	if !rd.claimed {
+		to, ok, err := r.claim(rd.header)
+		if !ok {
+			return false, true, err
+		}
+		rd.claimed = true
+		in.Expect(to)
+	}
+	if !in.Payload() {
+		return false, false, nil
+	}
+	r.landed(rd.header)
+	rd.begun, rd.claimed = false, false
+	return true, false, nil
 }
 
 // Handle implements [datapath.Handler].
 func (r *Receiver) Handle(e datapath.Event) {
-	if r.admit(); e != datapath.Poll || r.main == nil || r.Data.Failed() {
+	r.admit()
+	if e != datapath.Poll || r.main == nil || r.halted || r.Data.Failed() {
 		return
 	}
-	err := r.read()
-	if err != nil && (!errors.Is(err, io.EOF) || r.starved()) {
+	if err := r.read(); err != nil && (explained(err) || r.starved()) {
 		r.broke(err)
 	}
 }
@@ -53,58 +63,68 @@ func (r *Receiver) waiting() bool {
 	return false
 }
 
-// read delivers what has arrived for the posted receives.
-func (r *Receiver) read() (err error) {
-	rd := &r.reader
+// read delivers what the main stream has brought for the posted receives.
+func (r *Receiver) read() error {
 	for more := true; ; {
-		if !rd.begun && len(rd.staged) >= headerSize {
-			rd.staged, rd.begun = rd.staged[copy(cmem.BytesOf(&rd.header), rd.staged):], true
-		}
-		if rd.begun && !rd.claimed {
-			if rd.to, rd.claimed, err = r.claim(rd.header); !rd.claimed {
-				// The stream's end may be hidden behind a chunk that has no receive.
-				if err == nil && r.Channel.Ended() != nil {
-					err = io.EOF
-				}
+		switch landed, parked, err := r.advance(&r.reader, &r.main.In); {
+		case err != nil:
+			r.Fail(err)
+			return nil
+		case landed:
+			// With the newest receive filled, a further read would only delay it.
+			more = more && r.reader.seq+1 != r.Data.Submitted()
+		case parked && r.Channel.Ended() != nil:
+			return io.EOF // the stream's end may be hidden behind this chunk
+		case parked || !more:
+			return nil
+		default:
+			if _, more, err = r.main.In.Fill(); err != nil {
 				return err
 			}
-		}
-		if rd.claimed {
-			if rd.to, rd.staged = rd.to.Fill(rd.staged); rd.to.Size == 0 {
-				r.landed(rd.header)
-				rd.begun, rd.claimed = false, false
-				// With the newest receive filled, a further read would only delay it.
-				more = more && rd.seq+1 != r.Data.Submitted()
-				continue
-			}
-		}
-		if !more {
-			return nil
-		}
-		if more, err = rd.fill(*r.main); err != nil {
-			return err
 		}
 	}
 }
 
-// fill reads once, into the claimed buffer and then the stage, and reports whether
-// there may be more.
-func (rd *reader) fill(fd sock.FD) (more bool, err error) {
-	if rd.stage == nil {
-		rd.stage = make([]byte, stageSize)
-	}
-	kept, room := copy(rd.stage, rd.staged), stageSize
-	if rd.size >= directSize {
-		room = headerSize
-		// Having replied to the greeting, the kernel holds back acknowledgements. That suits
-		// small messages, but cost those of 256 KiB 30% on loopback. Failing costs only speed.
-		if !rd.bulk {
-			rd.bulk, _ = true, fd.Set(sock.QuickAck)
+// drain receives the chunks of an extra stream, and returns why that has ended.
+func (r *Receiver) drain(extra *stream.Stream) error {
+	var rd reader
+	wake := task.NewSignal()
+	for {
+		landed, parked, err := r.advanceExtra(&rd, &extra.In, wake)
+		switch {
+		case err != nil:
+			return err
+		case parked:
+			select {
+			case <-wake:
+			case <-r.Over:
+				return nil
+			}
+		case !landed:
+			if err := extra.In.Wait(); err != nil {
+				return err
+			}
 		}
 	}
-	rd.spans = [2]sock.Span{rd.to, sock.SpanOf(rd.stage[kept:room])}
-	n, err := fd.Receive(sock.Advance(rd.spans[:], 0))
-	direct := min(uint64(n), rd.to.Size)
-	rd.to, rd.staged = rd.to.After(direct), rd.stage[:kept+n-int(direct)]
-	return len(rd.staged) == room, err
+}
+
+// advanceExtra is advance for a goroutine. If the chunk is parked, the next receive raises wake.
+func (r *Receiver) advanceExtra(rd *reader, in *stream.Reader, wake task.Signal) (landed, parked bool, err error) {
+	// The middle of a payload goes straight into place, and needs no lock.
+	if rd.claimed && !in.Payload() {
+		return false, false, nil
+	}
+	r.Data.Lock()
+	defer r.Data.Unlock()
+	if r.halted {
+		return false, false, stream.ErrClosed
+	}
+	r.admit()
+	landed, parked, err = r.advance(rd, in)
+	if err != nil {
+		r.Fail(err)
+	} else if parked {
+		r.parked = append(r.parked, wake)
+	}
+	return landed, parked, err
 }

@@ -2,7 +2,6 @@ package tcp
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -11,18 +10,22 @@ import (
 	"keel/internal/errs"
 	"keel/internal/peer"
 	"keel/internal/sock"
+	"keel/internal/stream"
 	"keel/internal/task"
+	"keel/internal/wire"
 	"keel/ncclnet/internal/comm"
 )
+
+// stageSize is how much one read of the main stream may take.
+const stageSize = 64 << 10
 
 // Receiver is the end that accepts.
 type Receiver struct {
 	end
-	lastExtra streamID // only Run touches it
 
-	mu       sync.Mutex
-	arrivals []peer.Stream
-	closed   bool
+	// door is held while a socket is taken in, and is taken before the owner word.
+	door            sync.Mutex
+	started, closed bool
 
 	// The owner word guards these.
 	slots  [datapath.MaxGroups]slot
@@ -38,41 +41,54 @@ type slot struct {
 
 // NewReceiver returns the transport of a connection that a sender opened.
 func NewReceiver(c *comm.Comm) *Receiver {
-	r := &Receiver{end: newEnd(c)}
+	r := &Receiver{end: end{Comm: c}}
 	c.Data.Anchor().Handler = r
 	return r
 }
 
 // Run implements [comm.Transport].
 func (r *Receiver) Run(life context.Context) error {
-	streams, err := r.Node.Serve(peer.Service{Stream: r.arrive}, r.Device.Interface)
+	offer, err := r.Streams.Offer(r.Device.Members, r.arrive)
 	if err != nil {
 		return err
 	}
-	defer r.turnAway(streams.Token)
-	r.Channel.Send(&streams)
-	ctx, cancel := r.SetupContext(life)
+	defer r.turnAway(offer.Handle.Token)
+	r.Channel.Send(offer)
+	setup, cancel := r.SetupContext(life)
 	defer cancel()
-	for started := false; ; {
-		if started, err = r.welcome(life, started); err != nil {
-			return err
-		}
-		if started {
+	for ctx := setup; ; {
+		if ctx != life && r.hasStarted() {
+			cancel()
 			ctx = life
 		}
 		switch b, ending, err := r.next(ctx); {
 		case err != nil:
 			return err
 		case b != nil:
-			return comm.Garbled(comm.ErrUnexpected)
-		case ending == nil:
-		case started && (ending.Orderly || ending.Verdict == peer.Died || ending.Verdict == peer.Silent && !r.streamOpen()):
-			r.turnAway(streams.Token)
-			return r.linger(life, ending)
-		default:
+			if err := r.dismiss(b); err != nil {
+				return comm.Garbled(err)
+			}
+		case ending != nil:
+			r.turnAway(offer.Handle.Token)
+			if r.hasStarted() && (ending.Orderly || ending.Verdict == peer.Died || ending.Verdict == peer.Silent && !r.streamOpen()) {
+				return r.linger(life, ending)
+			}
 			return ending.Err
 		}
 	}
+}
+
+func (r *Receiver) hasStarted() bool {
+	r.door.Lock()
+	defer r.door.Unlock()
+	return r.started
+}
+
+func (r *Receiver) turnAway(t peer.Token) {
+	r.Node.Withdraw(t)
+	r.door.Lock()
+	defer r.door.Unlock()
+	r.closed = true
 }
 
 // Witness implements [comm.Transport].
@@ -84,15 +100,20 @@ func (r *Receiver) Witness() peer.Witness {
 	}}
 }
 
-func (r *Receiver) streamOpen() (open bool) {
-	r.Locked(func() { open = r.main != nil && r.main.Status().Open })
-	return open
+func (r *Receiver) streamOpen() bool {
+	status, _ := r.main.Status()
+	return status.Open
 }
 
 // linger lets the receives take what a sender wrote before it left. The streams' end
 // follows that, and fails the rest. If the network has gone too, it never comes.
 func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
 	const looks = 8
+	r.Locked(func() {
+		for _, s := range r.streams {
+			s.Abandon()
+		}
+	})
 	limit := r.Settings.PeerTimeout
 	for idle := 0; idle < looks; {
 		if err := task.Sleep(ctx, limit/looks); err != nil {
@@ -101,7 +122,7 @@ func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
 		r.Locked(func() {
 			r.Handle(datapath.Poll)
 			idle++
-			if r.main == nil || !r.waiting() || !r.quiet(limit/looks) {
+			if r.halted || !r.waiting() || !r.quiet(limit/looks) {
 				idle = 0
 			}
 		})
@@ -111,67 +132,104 @@ func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
 
 // quiet reports whether no stream has brought anything for d. It needs the owner word.
 func (r *Receiver) quiet(d time.Duration) bool {
-	for c := range r.extras {
-		if status, _ := c.Status(); status.Quiet < d {
+	for _, s := range r.streams {
+		if status, _ := s.Status(); status.Open && status.Quiet < d {
 			return false
 		}
 	}
-	return r.main.Status().Quiet >= d
+	return true
 }
 
-func (r *Receiver) arrive(s peer.Stream) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.closed || len(r.arrivals) > maxStreams {
-		_ = s.Close()
+// arrive takes a socket that the sender has dialled, for a new stream or for one to resume.
+func (r *Receiver) arrive(socket peer.Stream) {
+	r.door.Lock()
+	defer r.door.Unlock()
+	if r.closed {
+		socket.Refuse()
 		return
 	}
-	r.arrivals = append(r.arrivals, s)
+	l := label(socket.Label)
+	var known *stream.Stream
+	var full bool
+	r.Locked(func() { known, full = r.find(l), len(r.extras) >= 2*maxStreams })
+	switch {
+	case known != nil:
+		known.Take(socket)
+	case l == mainLabel:
+		r.start(socket)
+	case r.started && !full:
+		r.startExtra(l, socket)
+	default:
+		socket.Refuse()
+	}
+}
+
+// start needs r.door.
+func (r *Receiver) start(socket peer.Stream) {
+	config := r.streamConfig(mainLabel)
+	config.Polled, config.Stage = true, stageSize
+	main := r.Streams.Accept(config, r.Device.Members)
+	if !main.Take(socket) || !r.enrol(mainLabel, main) {
+		return
+	}
+	if !r.Streams.Replays() {
+		main.Abandon()
+	}
+	r.started = true
+	r.Ready()
 	r.Channel.Wake.Raise()
 }
 
-func (r *Receiver) turnAway(t peer.Token) {
-	r.Node.Withdraw(t)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, s := range r.arrivals {
-		_ = s.Close()
+// startExtra needs r.door.
+func (r *Receiver) startExtra(l label, socket peer.Stream) {
+	config := r.streamConfig(l)
+	config.Extra = true
+	extra := r.Streams.Accept(config, r.Device.Members)
+	if !extra.Take(socket) || !r.enrol(l, extra) {
+		return
 	}
-	r.arrivals, r.closed = nil, true
+	r.Tasks.Go(func() {
+		err := r.drain(extra)
+		extra.Close()
+		// A stream that has merely ended has been dismissed, or its sender has gone.
+		// Then a receive that lacks a chunk fails with the main stream's end.
+		if !explained(err) {
+			err = nil
+		}
+		r.forget(l, err)
+	})
 }
 
-// welcome takes in the streams that have arrived, and reports whether the main one has.
-func (r *Receiver) welcome(ctx context.Context, started bool) (_ bool, err error) {
-	r.mu.Lock()
-	arrivals := r.arrivals
-	r.mu.Unlock()
-	for _, s := range arrivals {
-		switch {
-		case err != nil:
-			_ = s.Close()
-		case s.Label == mainLabel && started:
-			_ = s.Close()
-			err = errs.Remote.Errorf("its TCP stream broke as it was opened; check the network for a firewall or proxy that ends connections")
-		case s.Label == mainLabel:
-			if s.Welcome() != nil {
-				_ = s.Close() // the sender dials again, or gives up and says so
-			} else if err = r.start(s.Conn); err == nil {
-				started = true
+func (r *Receiver) streamConfig(l label) stream.Config {
+	return stream.Config{Name: r.String, Tasks: &r.Tasks, Changed: func() {
+		r.Locked(func() {
+			changed := r.find(l)
+			if changed == nil {
+				return
 			}
-		case !r.enrol(s.Conn):
-		case s.Welcome() != nil:
-			r.dismiss(s.Conn, nil)
-		default:
-			r.lastExtra++
-			id := r.lastExtra
-			r.Tasks.Go(func() { r.dismiss(s.Conn, r.drain(ctx, s.Conn, id)) })
-		}
+			r.publish()
+			if loss, lost := changed.Loss(); lost {
+				r.Channel.Send(&lossReport{l, loss})
+			}
+			if err := changed.Err(); explained(err) {
+				r.broke(err)
+			}
+		})
+	}}
+}
+
+// dismiss lets an extra stream end with its socket.
+func (r *Receiver) dismiss(message []byte) error {
+	var d dismissal
+	if err := wire.Decode(message, &d); err != nil {
+		return err
 	}
-	// They stay listed until now, so that turnAway closes them after a panic.
-	r.mu.Lock()
-	r.arrivals = slices.Delete(r.arrivals, 0, len(arrivals))
-	r.mu.Unlock()
-	return started, err
+	r.Locked(func() {
+		if extra := r.extras[d.label]; extra != nil {
+			extra.Abandon()
+		}
+	})
+	return nil
 }
 
 // admit readies the receives that were posted since the last call. It needs the owner word.
@@ -191,12 +249,12 @@ func (r *Receiver) admit() {
 // claim returns where a chunk goes, or false if its receive is yet to be posted.
 // It needs the owner word.
 func (r *Receiver) claim(h header) (to sock.Span, ok bool, err error) {
-	g := r.Data
-	if int32(h.seq-g.Submitted()) >= 0 {
+	done, submitted := r.Data.Done(), r.Data.Submitted()
+	if int32(h.seq-submitted) >= 0 {
 		return to, false, nil
 	}
-	group, s, done := g.Group(h.seq), &r.slots[h.seq%datapath.MaxGroups], g.Done()
-	if h.seq-done >= g.Submitted()-done || group.Finished() {
+	group, s := r.Data.Group(h.seq), &r.slots[h.seq%datapath.MaxGroups]
+	if h.seq-done >= submitted-done || group.Finished() {
 		return to, false, errs.Remote.Errorf("the peer sent data for receive %d, which has finished", h.seq)
 	}
 	m := group.First()
@@ -216,8 +274,13 @@ func (r *Receiver) claim(h header) (to sock.Span, ok bool, err error) {
 
 // landed records a chunk that is in place. It needs the owner word.
 func (r *Receiver) landed(h header) {
+	// An empty chunk can land after the rest of its message, when the slot is another's.
+	if h.size == 0 && h.total > 0 {
+		return
+	}
 	s := &r.slots[h.seq%datapath.MaxGroups]
-	if s.arrived += h.size; s.arrived == h.total {
+	s.arrived += h.size
+	if s.arrived == h.total {
 		r.Data.Group(h.seq).Finish()
 	}
 }

@@ -1,44 +1,73 @@
 package tcp
 
+// The way of a send:
+//
+//  1. gather puts it in the main stream's batch, or hands a large one to the pool of extra streams.
+//  2. A stream writes it. A small one has been copied by then, and is finished.
+//  3. reclaim finishes a larger one once every stream has given its buffer back.
+
 import (
 	"context"
+	"errors"
 	"fmt"
-
-	"go.uber.org/atomic"
+	"slices"
 
 	"keel/internal/cmem"
 	"keel/internal/datapath"
 	"keel/internal/peer"
 	"keel/internal/sock"
-	"keel/internal/task"
+	"keel/internal/stream"
 	"keel/internal/wire"
 	"keel/ncclnet/internal/comm"
 )
 
+// mainChunk is how much of a message the main stream takes before the pool is asked again.
+const mainChunk = 4 << 20
+
 // Sender is the end that dials.
 type Sender struct {
 	end
-	streams peer.Handle
-	pool    pool
+	pool pool
 	// large is the least size that may be spread over several streams.
 	large uint32
-	// sent counts what the streams have taken, and blocked wakes the tuner.
-	sent    atomic.Uint64
-	blocked task.Signal
 
-	// The owner word guards these.
-	headers [datapath.MaxGroups]header
-	spans   [2 * datapath.MaxGroups]sock.Span
-	batch   []header    // the messages that the main stream has not wholly taken
-	out     []sock.Span // what is left of them, two spans each
-	left    [datapath.MaxGroups]uint32
+	// The owner word guards the rest.
+
+	// batch is the chunks that the main stream has not wholly taken.
+	batch []piece
+	room  [datapath.MaxGroups + 1]piece
+	// rest is what is left of a large message that the main stream has begun.
+	rest job
+	// lent has an entry for each message that streams may borrow, of which open are unfinished.
+	lent [datapath.MaxGroups]lentMessage
+	open int
+	// unwritten counts the bytes of those that no stream has taken yet.
+	unwritten uint64
+}
+
+// piece is a chunk that ends at a position of its stream.
+type piece struct {
+	header
+	end stream.Position
+}
+
+// lentMessage is a send that finishes when all of it is written, and no stream needs its buffer.
+type lentMessage struct {
+	unwritten uint32
+	loans     []loan
+}
+
+// loan says that a stream may need the buffer for what it has written before a position.
+type loan struct {
+	stream *stream.Stream
+	end    stream.Position
 }
 
 // NewSender returns the transport of a connection that was just opened.
 func NewSender(c *comm.Comm) *Sender {
-	s := &Sender{end: newEnd(c), blocked: task.NewSignal()}
+	s := &Sender{end: end{Comm: c}}
 	c.Data.Anchor().Handler = s
-	s.pool.init(c.Settings.Socket.MinStripe)
+	s.pool.least = leastChunk(c.Settings.Socket.MinStripe)
 	s.large = max(2*s.pool.least, datapath.EagerBytes+1)
 	return s
 }
@@ -56,9 +85,11 @@ func (s *Sender) Run(ctx context.Context) error {
 			s.Locked(func() { s.settle(ending) })
 			return ending.Err
 		case b != nil:
-			if err := s.audit(b); err != nil {
+			var report lossReport
+			if err := wire.Decode(b, &report); err != nil {
 				return comm.Garbled(err)
 			}
+			s.lose(report)
 		}
 	}
 }
@@ -70,20 +101,26 @@ func (s *Sender) statuses(streams []sock.Status) ([]sock.Status, bool) {
 	s.Data.Lock()
 	defer s.Data.Unlock()
 	streams = s.appendMain(streams)
-	for c := range s.extras {
+	for _, extra := range s.extras {
 		// An idle one is not needed.
-		if status, _ := c.Status(); status.Open && status.Queued && (status.Retries == 0 || c.Delivering()) {
+		if status, _ := extra.Status(); status.Open && status.Queued {
 			streams = append(streams, status)
 		}
 	}
 	return streams, false
 }
 
-// settle ends the connection. It first finishes what the receiver has got, which the
-// goroutine of an extra stream may be yet to record. It needs the owner word.
+// settle ends the connection. It first finishes what the kernel has taken, and what the receiver
+// has got, which the goroutine of an extra stream may be yet to record. It needs the owner word.
 func (s *Sender) settle(e *peer.Ending) {
+	s.Halt(true)
+	s.reclaim()
+	delivered := s.Data.Done()
 	if e.Notice != nil {
-		s.Data.Settle(e.Notice.Done)
+		delivered = e.Notice.Done
+	}
+	if !s.Data.Settle(delivered) {
+		s.Data.Settle(s.Data.Done())
 	}
 	s.Fail(e.Err)
 }
@@ -91,33 +128,68 @@ func (s *Sender) settle(e *peer.Ending) {
 func (s *Sender) connect(life context.Context) error {
 	ctx, cancel := s.SetupContext(life)
 	defer cancel()
-	for len(s.streams.Addrs) == 0 {
+	offer, err := s.awaitOffer(ctx)
+	if err != nil {
+		return err
+	}
+	ctx, stop := s.Channel.Context(ctx)
+	defer stop()
+	routes := s.Streams.Routes(s.Device.Members, offer)
+	config := s.streamConfig(mainLabel)
+	config.Polled = true
+	main, err := routes[0].Dial(ctx, config, uint64(mainLabel), s.Channel.DialStream)
+	if err != nil {
+		return s.unopened(err)
+	}
+	if s.enrol(mainLabel, main) {
+		s.startPool(life, offer.Handle.Node, routes)
+		s.Ready()
+	}
+	return nil
+}
+
+func (s *Sender) awaitOffer(ctx context.Context) (*stream.Offer, error) {
+	for {
 		switch b, ending, err := s.next(ctx); {
 		case err != nil:
-			return err
+			return nil, err
 		case ending != nil:
-			return ending.Err
+			return nil, ending.Err
 		case b != nil:
-			if err := wire.Decode(b, &s.streams); err != nil {
-				return comm.Garbled(err)
+			offer, err := stream.ParseOffer(b)
+			if err != nil {
+				return nil, comm.Garbled(err)
 			}
+			return offer, nil
 		}
 	}
-	c, err := s.Channel.DialStream(ctx, s.streams, mainLabel)
-	if err != nil {
-		return s.unopened("a TCP stream", err)
-	}
-	s.openExtras(life, c.Remote)
-	return s.start(c)
 }
 
 // unopened explains a failed dial. A peer refuses streams once the channel has ended,
 // and then that is the cause.
-func (s *Sender) unopened(what string, err error) error {
+func (s *Sender) unopened(err error) error {
 	if ending := s.Channel.Ended(); ending != nil && !sock.Local(err) {
 		return ending.Err
 	}
-	return fmt.Errorf("opening %s: %w", what, err)
+	return fmt.Errorf("opening a TCP stream: %w", err)
+}
+
+func (s *Sender) streamConfig(l label) stream.Config {
+	return stream.Config{Name: s.String, Tasks: &s.Tasks, Changed: func() {
+		s.Locked(func() {
+			if changed := s.find(l); changed != nil {
+				s.publish()
+				s.check(changed.Err())
+			}
+		})
+	}}
+}
+
+// check fails the connection for a stream's error, if it has one. It needs the owner word.
+func (s *Sender) check(err error) {
+	if err != nil && !errors.Is(err, stream.ErrClosed) {
+		s.broke(err)
+	}
 }
 
 // Halt implements [comm.Transport].
@@ -128,21 +200,27 @@ func (s *Sender) Halt(bool) {
 
 // Handle implements [datapath.Handler]. Submitting and polling are the same here.
 func (s *Sender) Handle(datapath.Event) {
-	for s.main != nil && !s.Data.Failed() && (len(s.out) > 0 || s.gather()) {
-		n, err := s.main.Send(s.out)
-		if err != nil {
-			s.broke(err)
-			return
-		}
-		s.sent.Add(uint64(n))
-		s.out = sock.Advance(s.out, n)
-		for len(s.batch) > (len(s.out)+1)/2 {
-			s.Data.Group(s.batch[0].seq).Finish()
+	if s.main == nil || s.halted || s.Data.Failed() {
+		return
+	}
+	s.transmit()
+	s.reclaim()
+}
+
+// transmit writes batches for as long as the main stream takes them whole.
+func (s *Sender) transmit() {
+	for out := &s.main.Out; !out.Idle() || s.gather(); {
+		done, err := out.Flush()
+		for len(s.batch) > 0 && s.batch[0].end <= out.Written() {
+			s.wrote(s.main, s.batch[0])
 			s.batch = s.batch[1:]
 		}
-		if len(s.out) > 0 {
-			if s.batch[len(s.batch)-1].total >= s.large {
-				s.blocked.Raise()
+		if err != nil {
+			s.broke(err)
+		}
+		if !done {
+			if last := s.batch[len(s.batch)-1]; last.total >= s.large {
+				s.pool.demand(last.end)
 			}
 			return
 		}
@@ -152,19 +230,97 @@ func (s *Sender) Handle(datapath.Event) {
 // gather makes a batch of the waiting messages, and reports whether there is one.
 // A large message ends it, so that the next can still go to streams yet to be opened.
 func (s *Sender) gather() bool {
-	s.batch, s.out = s.headers[:0], s.spans[:0]
+	s.batch = s.room[:0]
+	if s.rest.offset < s.rest.total && !s.spread() {
+		return true
+	}
 	for seq, group := range s.Data.Waiting {
-		addr, size := group.First().Addr(), group.First().Size()
-		if size >= s.large && s.pool.offer(job{header{seq: seq, total: size}, addr}) {
-			s.left[seq%datapath.MaxGroups] = size
-			s.blocked.Raise()
+		m := group.First()
+		j := job{header{seq: seq, total: m.Size()}, m.Addr()}
+		if j.total >= stream.LeastLoan {
+			s.lent[seq%datapath.MaxGroups].unwritten = j.total
+			s.unwritten += uint64(j.total)
+			s.open++
+		}
+		if j.total < s.large {
+			s.add(j.cut(j.total))
 			continue
 		}
-		s.batch = append(s.batch, header{seq, size, 0, size})
-		s.out = append(s.out, sock.SpanOf(cmem.BytesOf(&s.batch[len(s.batch)-1])), sock.Span{Addr: addr, Size: uint64(size)})
-		if size >= s.large {
+		s.rest = j
+		if !s.spread() {
 			break
 		}
 	}
-	return len(s.out) > 0
+	return len(s.batch) > 0
+}
+
+// spread reports whether the pool has taken the rest of a large message. If not, it puts a chunk of it in the batch.
+func (s *Sender) spread() bool {
+	if s.pool.offer(s.rest) {
+		s.rest = job{}
+		return true
+	}
+	s.add(s.rest.cut(mainChunk))
+	if s.pool.fused() {
+		s.pool.demand(s.batch[len(s.batch)-1].end)
+	}
+	return false
+}
+
+func (s *Sender) add(chunk job) { s.batch = append(s.batch, chunk.addTo(s.main)) }
+
+// wrote records a chunk that a stream has taken. It needs the owner word.
+func (s *Sender) wrote(by *stream.Stream, p piece) {
+	if p.total < stream.LeastLoan {
+		s.Data.Group(p.seq).Finish()
+		return
+	}
+	m := &s.lent[p.seq%datapath.MaxGroups]
+	m.unwritten -= p.size
+	s.unwritten -= uint64(p.size)
+	if at := slices.IndexFunc(m.loans, func(l loan) bool { return l.stream == by }); at >= 0 {
+		m.loans[at].end = p.end
+	} else {
+		m.loans = append(m.loans, loan{by, p.end})
+	}
+}
+
+// reclaim finishes, in order, the messages whose buffers the streams give back. It needs the owner word.
+func (s *Sender) reclaim() {
+	busy := s.unwritten > 0
+	for seq := s.Data.Done(); s.open > 0 && seq != s.Data.Submitted(); seq++ {
+		group, m := s.Data.Group(seq), &s.lent[seq%datapath.MaxGroups]
+		if group.Finished() {
+			continue
+		}
+		if m.unwritten > 0 || len(m.loans) == 0 {
+			return
+		}
+		m.loans = slices.DeleteFunc(m.loans, func(l loan) bool { return s.halted || l.stream.Reclaim(l.end, busy) })
+		if len(m.loans) > 0 {
+			return
+		}
+		group.Finish()
+		s.open--
+	}
+}
+
+// job is a message, or a chunk of one.
+type job struct {
+	header
+	addr cmem.Addr // of the message
+}
+
+// cut takes a chunk of at most some bytes off the front.
+func (j *job) cut(most uint32) job {
+	chunk := *j
+	chunk.size = min(most, j.total-j.offset)
+	j.offset += chunk.size
+	return chunk
+}
+
+// addTo puts a chunk in a stream's batch.
+func (j job) addTo(s *stream.Stream) piece {
+	payload := sock.Span{Addr: j.addr + cmem.Addr(j.offset), Size: uint64(j.size)}
+	return piece{j.header, s.Out.Add(cmem.BytesOf(&j.header), payload)}
 }

@@ -1,8 +1,11 @@
-// Package tcp carries a connection over TCP.
+// Package tcp carries a connection over the streams of package stream.
 //
-// Every stream is a series of chunks, each with a header that says where it
-// belongs. The caller's thread drives the main stream. Where more streams raise
-// throughput, goroutines spread large messages over those.
+// Every stream is a series of chunks, each with a header that says where it belongs. The caller's
+// thread drives the main stream. On a fused device, and where more streams raise throughput,
+// goroutines spread large messages over extra streams.
+//
+// Nothing flows back on a stream, since closing a socket with unread bytes resets it and would drop
+// completed sends. The little that the ends have to say about streams goes by the control channel.
 package tcp
 
 import (
@@ -10,7 +13,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/netip"
+	"maps"
+	"slices"
 	"time"
 	"unsafe"
 
@@ -19,13 +23,14 @@ import (
 	"keel/internal/mem"
 	"keel/internal/peer"
 	"keel/internal/sock"
+	"keel/internal/stream"
 	"keel/internal/task"
+	"keel/internal/wire"
 	"keel/ncclnet/internal/comm"
 )
 
 const (
-	mainLabel, extraLabel = 0, 1
-	maxStreams            = 64
+	maxStreams = 64
 	// noticeGrace leaves most of the second in which a failure is to be reported.
 	noticeGrace = 250 * time.Millisecond
 )
@@ -35,94 +40,136 @@ type header struct{ seq, total, offset, size uint32 }
 
 const headerSize = int(unsafe.Sizeof(header{}))
 
+// label is the sender's number for a stream.
+type label uint64
+
+const mainLabel label = 0
+
+// lossReport tells the sender that a stream's socket has ended at the receiver.
+type lossReport struct {
+	label label
+	loss  stream.Loss
+}
+
+func (r *lossReport) Code(c *wire.Coder) {
+	wire.Int(c, &r.label)
+	r.loss.Code(c)
+}
+
+// dismissal tells the receiver that an extra stream will not be resumed.
+type dismissal struct{ label label }
+
+func (d *dismissal) Code(c *wire.Coder) { wire.Int(c, &d.label) }
+
 // end is what the sender and the receiver have in common.
 type end struct {
 	*comm.Comm
 
 	// The owner word guards these.
-	main   *sock.FD
-	remote netip.AddrPort
-	extras map[*sock.Conn]struct{}
-	halted bool
-	broken bool // a stream has ended, and the reason is awaited
+	main   *stream.Stream
+	extras map[label]*stream.Stream
+	// recovered counts the recoveries of the extra streams that have gone.
+	recovered uint64
+	halted    bool
+	broken    bool // a stream has ended, and the reason is awaited
 }
-
-func newEnd(c *comm.Comm) end { return end{Comm: c, extras: map[*sock.Conn]struct{}{}} }
 
 // Register implements [comm.Transport]. A socket needs nothing for it.
 func (e *end) Register(*datapath.Region, *mem.Region) error { return nil }
 
 // Halt implements [comm.Transport]. What the kernel has taken is still delivered.
 func (e *end) Halt(bool) {
-	if e.halted = true; e.main != nil {
-		_ = e.main.Close() // the descriptor is gone whatever this says
-		e.main = nil
+	e.halted = true
+	for _, s := range e.streams {
+		s.Close()
 	}
-	for c := range e.extras {
-		_ = c.Close()
-	}
-	clear(e.extras)
 }
 
 // Close implements [comm.Transport]. Halt has left nothing.
 func (e *end) Close() error { return nil }
 
-// start takes over the main stream.
-func (e *end) start(c *sock.Conn) error {
-	fd, err := c.Detach()
-	if err != nil {
-		return err
+// streams yields the main stream, if there is one, and the extra ones. It needs the owner word.
+func (e *end) streams(yield func(label, *stream.Stream) bool) {
+	if e.main == nil || !yield(mainLabel, e.main) {
+		return
 	}
-	e.Locked(func() {
-		e.main, e.remote = &fd, c.Remote
-		if e.halted {
-			e.Halt(true)
+	for _, l := range slices.Sorted(maps.Keys(e.extras)) {
+		if !yield(l, e.extras[l]) {
+			return
 		}
-	})
-	e.Route.Store(&comm.Route{NIC: e.Device.Name, PeerNIC: c.Remote.Addr().String(), State: "ok"})
-	e.Ready()
-	return nil
+	}
 }
 
-// enrol makes sure that Halt closes an extra stream, and reports whether it may be used.
-func (e *end) enrol(c *sock.Conn) (ok bool) {
-	e.Locked(func() {
-		if ok = !e.halted && len(e.extras) < 2*maxStreams; ok {
-			e.extras[c] = struct{}{}
-		}
-	})
-	if !ok {
-		_ = c.Close()
+// find returns the stream with a label, or nil. It needs the owner word.
+func (e *end) find(l label) *stream.Stream {
+	if l == mainLabel {
+		return e.main
 	}
+	return e.extras[l]
+}
+
+// enrol makes sure that Halt closes a stream, and reports whether it may be used.
+func (e *end) enrol(l label, s *stream.Stream) (ok bool) {
+	e.Locked(func() {
+		switch ok = !e.halted; {
+		case !ok:
+			s.Close()
+			return
+		case l == mainLabel:
+			e.main = s
+		case e.extras == nil:
+			e.extras = map[label]*stream.Stream{l: s}
+		default:
+			e.extras[l] = s
+		}
+		e.publish()
+	})
 	return ok
 }
 
-// dismiss closes an extra stream, which ended with err or nil.
-func (e *end) dismiss(c *sock.Conn, err error) {
-	_ = c.Close()
+// forget drops an extra stream that has been closed. If it ended with an error, so does the connection.
+func (e *end) forget(l label, err error) {
 	e.Locked(func() {
-		if delete(e.extras, c); err != nil && !e.halted {
+		e.recovered += e.extras[l].Report().Recoveries
+		delete(e.extras, l)
+		if err != nil {
 			e.broke(err)
 		}
+		e.publish()
 	})
 }
 
-// broke fails the connection for an error of one of its streams. It needs the owner word.
+// publish tells keel stat which interfaces the streams really use. It needs the owner word.
+func (e *end) publish() {
+	var reports []stream.Report
+	for l, s := range e.streams {
+		r := s.Report()
+		// A receiver cannot tell an extra stream that has broken from one that is being retired.
+		r.Recovering = r.Recovering && (l == mainLabel || e.Kind == datapath.Send)
+		reports = append(reports, r)
+	}
+	all := stream.Combine(reports)
+	e.Route.Store(&comm.Route{NIC: all.NIC, PeerNIC: all.PeerNIC, State: all.State(), Recoveries: all.Recoveries + e.recovered})
+}
+
+// explained reports whether a stream's error needs no word from the peer: it is this host's fault, or a verdict.
+func explained(err error) bool { return errors.As(err, new(errs.Class)) || sock.Local(err) }
+
+// broke fails the connection for a stream that has ended for good. It needs the owner word.
 func (e *end) broke(err error) {
-	switch ending := e.Channel.Ended(); {
-	case errors.As(err, new(errs.Class)):
-	case sock.Local(err):
-		err = fmt.Errorf("its TCP stream failed: %w", err)
+	switch ending, class := e.Channel.Ended(), errs.ClassOf(err); {
+	case e.halted:
+	case sock.Local(err) && class == errs.System:
+		e.Fail(fmt.Errorf("its TCP stream failed: %w", err))
 	case ending != nil:
-		err = ending.Err
-	case errors.Is(err, io.EOF):
+		e.Fail(ending.Err)
+	case explained(err):
+		e.awaitReason(err)
+	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		e.awaitReason(errs.Remote.Errorf("the peer closed its TCP stream; it has exited or aborted, see its log"))
-		return
 	default:
 		e.awaitReason(errs.Remote.Errorf("its TCP stream to %s failed: %w; see the peer's log, and check the network", e.Route.Load().PeerNIC, err))
-		return
 	}
-	e.Fail(err)
 }
 
 // awaitReason fails the connection with the peer's notice, or with err if none comes.
@@ -168,7 +215,8 @@ func (e *end) appendMain(streams []sock.Status) []sock.Status {
 	if e.main == nil {
 		return streams
 	}
-	status := e.main.Status()
-	status.Remote = e.remote
-	return append(streams, status)
+	if status, ok := e.main.Status(); ok {
+		return append(streams, status)
+	}
+	return streams
 }

@@ -1,4 +1,6 @@
 // What connections and groups take to make, and to keep.
+#include <string.h>
+
 #include "host.h"
 #include "tests/simnic/simnic.h"
 
@@ -39,6 +41,56 @@ void bench_connect(void) {
   report_since(&before, 1);
   pairs_close(pairs, count);
   plugin_close(&plugin);
+}
+
+void bench_serial(void) {
+  struct plugin plugin;
+  plugin_open(&plugin);
+  size_t count = option("connections");
+  struct pair *pairs[count];
+  pairs_close(pairs_open(&plugin, 1, 0), 1);
+  double start = now_ns();
+  for (size_t i = 0; i < count; i++) pairs[i] = pairs_open(&plugin, 1, 0);
+  report("us_each", (now_ns() - start) / 1e3 / (double)count);
+  for (size_t i = 0; i < count; i++) pairs_close(pairs[i], 1);
+  plugin_close(&plugin);
+}
+
+// Reports the CPU that all ranks have used since each took its reading.
+static void report_cpu(const struct rank *rank, const char *name, double since) {
+  rank_barrier(rank);
+  double all = rank_sum(rank, cpu_ns() - since);
+  if (rank->id == 0) report(name, all / 1e6);
+}
+
+// Pair i sends to the rank that is i + 1 ahead, and receives from the one as far behind.
+static void mesh_rank(const struct rank *rank) {
+  struct plugin plugin;
+  plugin_open(&plugin);
+  size_t peers = (size_t)rank->count - 1;
+  struct pair *pairs = map_pages(peers * sizeof *pairs);
+  char mine[peers][NCCL_NET_HANDLE_MAXSIZE], theirs[peers][NCCL_NET_HANDLE_MAXSIZE], all[rank->count][NCCL_NET_HANDLE_MAXSIZE];
+  void *listeners[peers];
+  memset(mine, 0, sizeof mine);
+  for (size_t i = 0; i < peers; i++) {
+    CHECK(plugin.net->listen(plugin.ctx, plugin.dev, mine[i], &listeners[i]));
+    rank_allgather(rank, mine[i], all, sizeof mine[i]);
+    memcpy(theirs[i], all[(rank->id + i + 1) % rank->count], sizeof theirs[i]);
+  }
+  double cpu = cpu_ns();
+  pairs_reset(&plugin, pairs, peers);
+  while (!pairs_advance(&plugin, pairs, peers, theirs, listeners)) sleep_ms(1);
+  report_cpu(rank, "connect_cpu_ms", cpu);
+  cpu = cpu_ns();
+  pairs_close(pairs, peers);
+  report_cpu(rank, "close_cpu_ms", cpu);
+  plugin_close(&plugin);
+  report_cpu(rank, "finalize_cpu_ms", cpu);
+}
+
+void bench_mesh(void) {
+  REQUIRE(option("ranks") > 1, "ranks=%s leaves nobody to connect to", option_text("ranks"));
+  run_processes((int)option("ranks"), mesh_rank, NULL);
 }
 
 static void setup_rank(const struct rank *rank) {

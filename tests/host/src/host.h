@@ -179,7 +179,7 @@ void allreduce_run(const struct rank *rank, const struct plugin *plugin);
 void alltoall_run(const struct rank *rank, const struct plugin *plugin);
 void bench_stream(void), bench_grouped(void), bench_trickle(void), bench_empty(void), bench_gap(void), bench_put(void);
 void bench_pingpong(void), bench_flow(void);
-void bench_connect(void), bench_setup(void), bench_idle(void);
+void bench_connect(void), bench_serial(void), bench_mesh(void), bench_setup(void), bench_idle(void);
 void driven(void);
 void guest_settings(void), guest_reload(void), guest_exit(void), guest_pinned(void), guest_cramped(void);
 void guest_neighbour(void), guest_stderr(void), guest_crash(void), guest_panic(void);

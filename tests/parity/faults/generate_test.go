@@ -154,13 +154,9 @@ func (s schedule) evenHanded() bool {
 	return s.wire == tcp || !s.has(relays) || !s.under(fewPorts)
 }
 
-// supported leaves out what Keel is known not to survive: an RDMA path that fails in set-up or
-// while resources are short, and extra TCP streams that break or use up the host's resources.
+// supported leaves out what Keel is known not to survive: an RDMA path that fails in set-up or while resources are short.
 func (s schedule) supported() bool {
-	if s.has(needsNIC) && (s.stage.connects() || len(s.limits) > 0 || s.has(starves)) {
-		return false
-	}
-	return !s.heavy || !s.has(breaks) && !s.under(fewDescriptors, fewPorts)
+	return !s.has(needsNIC) || !s.stage.connects() && len(s.limits) == 0 && !s.has(starves)
 }
 
 // eventful reports whether each fault has something to strike.

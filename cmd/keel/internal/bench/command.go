@@ -24,7 +24,7 @@ const maxLocalRanks = 256
 type Command struct {
 	Plan   `embed:""`
 	Ranks  *int   `name:"np" placeholder:"N" help:"Run this many ranks here; also spelt -np. Without it, the rank comes from mpirun, srun or torchrun, or else 2 run here."`
-	Device int    `placeholder:"N" help:"The NIC or interface, by its number in keel doctor."`
+	Device string `placeholder:"NAME" default:"0" help:"The NIC or interface, by its name or its number in keel doctor. Several joined by + are fused."`
 	Plot   string `placeholder:"FILE" help:"Draw time and bandwidth in a .png, .svg or .pdf file."`
 	// GPUs is on nearly every command line of nccl-tests.
 	GPUs int `short:"g" name:"ngpus" default:"1" hidden:""`
@@ -35,7 +35,7 @@ func (*Command) Help() string {
 	return `sendrecv and allreduce use two-sided connections in a ring; alltoall and put are one-sided.
 
     keel bench allreduce -np 4 -b 8 -e 128M -f 2 --plot allreduce.png
-    srun -N 2 keel bench sendrecv --device 1`
+    srun -N 2 keel bench sendrecv --device eth0+eth1`
 }
 
 // Validate is called by the parser.
@@ -69,11 +69,14 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 		return err
 	}
 	var warned sync.Map
-	config.Device, config.Net.Env = c.Device, conf.Load().Env
+	config.Net.Env = conf.Load().Env
 	config.Net.Log = func(warning bool, line string) {
 		if _, before := warned.LoadOrStore(line, true); warning && !before {
 			out.Warnf("%s", line)
 		}
+	}
+	if err := chooseDevice(c.Device, &config); err != nil {
+		return err
 	}
 	sweep := func(ctx context.Context, g *gin.Group) error { return c.sweep(ctx, g, config, out) }
 	if local == 0 {

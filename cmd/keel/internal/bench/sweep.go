@@ -56,12 +56,16 @@ func (r *rank) value(rank, i int) float32 {
 }
 
 func (c *Command) sweep(ctx context.Context, g *gin.Group, config gin.Config, out *ui.Output) (err error) {
-	r := &rank{Group: g, Plan: c.Plan, operation: operations[c.Operation], device: c.Device}
+	r := &rank{Group: g, Plan: c.Plan, operation: operations[c.Operation]}
 	defer func() { err = errs.Join(err, r.undo.Run()) }()
 	if r.net, err = ncclnet.Open(config.Net); err != nil {
 		return err
 	}
 	r.undo.Push(r.net.Close)
+	r.device, err = job.Device(r.net, config)
+	if err != nil {
+		return err
+	}
 	report, err := r.introduce(ctx)
 	if err != nil {
 		return err

@@ -37,6 +37,14 @@ func Launched(ctx context.Context, c gin.Config, out *ui.Output, patience time.D
 	return errs.Join(f(ctx, g), g.Close())
 }
 
+// Device returns the index in net of the device that c describes.
+func Device(net *ncclnet.Net, c gin.Config) (int, error) {
+	if len(c.Fuse) == 0 {
+		return c.Device, nil
+	}
+	return net.Fuse(c.Fuse...)
+}
+
 // Local runs all c.Size ranks in this process. Each has its own instance of the
 // network, so they talk as processes would, and none can be left behind.
 func Local(ctx context.Context, c gin.Config, f Func) (err error) {
@@ -48,7 +56,11 @@ func Local(ctx context.Context, c gin.Config, f Func) (err error) {
 			return err
 		}
 		release.Push(nets[rank].Close)
-		if listeners[rank], err = nets[rank].Listen(c.Device); err != nil {
+		device, err := Device(nets[rank], c)
+		if err != nil {
+			return err
+		}
+		if listeners[rank], err = nets[rank].Listen(device); err != nil {
 			return err
 		}
 		handles[rank] = listeners[rank].Handle()

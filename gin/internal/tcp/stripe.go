@@ -1,0 +1,230 @@
+package tcp
+
+// On a fused device a link has a further stream for each member, and stripes large operations:
+//
+//  1. The operation waits until all before it have been answered. Those behind it wait for it.
+//  2. In a round, each stream carries one piece, in proportion to the rate that it showed before.
+//  3. Once all data has been answered, the signal follows on the first stream.
+//
+// So a lane keeps its order, and a target sees only ordinary puts and gets.
+
+import (
+	"cmp"
+	"time"
+
+	"keel/internal/cmem"
+	"keel/internal/datapath"
+	"keel/internal/sock"
+	"keel/internal/stream"
+	"keel/internal/task"
+)
+
+const (
+	leastStriped, leastPiece = 256 << 10, 16 << 10
+	// Striping costs round trips, so an operation that one stream carries in less than this is not striped.
+	quickOperation = time.Millisecond
+	// A round is meant to take this long, and carries at least firstRound bytes.
+	roundTime, firstRound = 50 * time.Millisecond, 1 << 20
+	// A rate is measured again at this age, even if it says that the stream is not worth using.
+	rateLife = 500 * time.Millisecond
+	// stripePoll is how often a goroutine advances a striped operation, in case its caller does not.
+	stripePoll = time.Millisecond
+	// pieceUnit keeps lines of the cache, and so aligned words, on one stream.
+	pieceUnit = 128
+)
+
+// rail is a stream, with the piece that it is carrying.
+type rail struct {
+	stream *stream.Stream
+	// piece is the request that is unanswered if busy is set, and getting says that its data is coming.
+	piece         request
+	local         cmem.Addr
+	busy, getting bool
+	// rate is in bytes a second, or 0 until it is known.
+	rate            float64
+	began, measured time.Time
+}
+
+// stripes is the part of a link that only a fused device uses. The owner word guards it.
+type stripes struct {
+	// spare is the routes of the further members, until they are dialled.
+	spare []*stream.Route
+	// rails begins with the link's own stream. It is empty until a second one exists.
+	rails []*rail
+	// op is the operation that is to be striped next, of which rounds have taken offset bytes.
+	op        *datapath.Op
+	offset    uint64
+	signalled bool
+}
+
+// takes reports whether an operation is to be striped.
+func (s *stripes) takes(op *datapath.Op) bool {
+	if s.op == nil && len(s.rails) > 0 && op.Size() >= leastStriped {
+		first := s.rails[0]
+		if float64(op.Size()) >= first.rate*quickOperation.Seconds() || time.Since(first.measured) >= rateLife {
+			s.op, s.offset, s.signalled = op, 0, false
+		}
+	}
+	return s.op != nil
+}
+
+// openRails dials the further members in the background. One that fails costs only itself.
+func (c *Context) openRails(l *link) {
+	main, routes := l.stream, l.spare
+	l.spare = nil
+	for i, route := range routes {
+		c.tasks.Go(func() {
+			config := c.streamConfig(l)
+			extra, err := route.DialExtra(c.ctx, config, c.label(i+1), main)
+			if err != nil {
+				if c.ctx.Err() == nil && main.Err() == nil {
+					route.WarnUnused(config.Name(), err)
+				}
+				return
+			}
+			extra.Mute(true)
+			c.Locked(func() { l.addRail(extra) })
+		})
+	}
+}
+
+func (l *link) addRail(extra *stream.Stream) {
+	if l.closed {
+		extra.Close()
+		return
+	}
+	if len(l.rails) == 0 {
+		l.rails = []*rail{{stream: l.stream}}
+	}
+	l.rails = append(l.rails, &rail{stream: extra})
+	l.publish(extra)
+}
+
+func (c *Context) awaitPoll(*link) error {
+	_ = task.Sleep(c.ctx, stripePoll) // a link that is closed has nothing left to drive
+	return nil
+}
+
+// stripe advances the striped operation, which must be the oldest, and reports whether that has finished.
+func (c *Context) stripe(l *link) (done bool, err error) {
+	for {
+		busy := false
+		for _, r := range l.rails {
+			if err := r.advance(); err != nil {
+				return false, err
+			}
+			busy = busy || r.busy
+		}
+		whole := requestOf(l.op)
+		switch {
+		case busy:
+			return false, nil
+		case l.offset < whole.size:
+			l.beginRound(whole)
+		case whole.signals != 0 && !l.signalled:
+			l.signalled = true
+			whole.size = 0
+			l.rails[0].begin(whole, 0)
+		default:
+			l.op = nil
+			l.queue.write()
+			l.answered = l.stream.Out.Written()
+			c.retire(l, 1)
+			return true, nil
+		}
+	}
+}
+
+// beginRound shares the next part of an operation among the rails.
+func (s *stripes) beginRound(whole request) {
+	fastest := s.rails[0]
+	var known float64
+	for _, r := range s.rails {
+		known += r.rate
+		if r.rate > fastest.rate {
+			fastest = r
+		}
+	}
+	round := min(whole.size-s.offset, max(firstRound, uint64(known*roundTime.Seconds())))
+	end := s.offset + round
+	give := func(r *rail, size uint64) {
+		piece := request{kind: whole.kind, key: whole.key, at: whole.at + cmem.Addr(s.offset), size: size}
+		r.begin(piece, s.op.Local()+cmem.Addr(s.offset))
+		s.offset += size
+	}
+	for _, r := range s.rails {
+		share := round / uint64(len(s.rails))
+		if r.rate > 0 {
+			share = uint64(float64(round) * r.rate / known)
+		}
+		if time.Since(r.measured) >= rateLife {
+			share = max(share, leastPiece)
+		}
+		share &^= pieceUnit - 1
+		if r != fastest && share >= leastPiece && share < end-s.offset {
+			give(r, share)
+		}
+	}
+	give(fastest, end-s.offset)
+}
+
+func (r *rail) begin(piece request, local cmem.Addr) {
+	r.piece, r.local, r.busy, r.began = piece, local, true, time.Now()
+	r.stream.Out.Add(cmem.BytesOf(&piece), piece.payload(local))
+}
+
+// advance writes what the stream takes of the piece, and then looks for its reply.
+func (r *rail) advance() error {
+	if !r.busy {
+		return nil
+	}
+	written, failure := r.stream.Out.Flush()
+	for {
+		if err := r.digest(written); err != nil || !r.busy {
+			return err
+		}
+		n, _, err := r.stream.In.Fill()
+		if n == 0 {
+			return cmp.Or(err, failure)
+		}
+	}
+}
+
+// digest acts on what is staged.
+func (r *rail) digest(written bool) error {
+	in := &r.stream.In
+	if !r.getting {
+		var got reply
+		if !in.Header(cmem.BytesOf(&got)) {
+			return nil
+		}
+		r.getting = r.piece.kind == datapath.Get && r.piece.size > 0
+		want := reply{replyDone, 1}
+		if r.getting {
+			want = reply{replyData, r.piece.size}
+			in.Expect(sock.Span{Addr: r.local, Size: r.piece.size})
+		}
+		if got != want || !written {
+			return errUnexpected(got)
+		}
+	}
+	if !r.getting || in.Payload() {
+		r.finish()
+	}
+	return nil
+}
+
+func (r *rail) finish() {
+	r.busy, r.getting = false, false
+	r.stream.Answer(r.stream.Out.Written())
+	if r.piece.size < leastPiece {
+		return
+	}
+	r.measured = time.Now()
+	rate := float64(r.piece.size) / r.measured.Sub(r.began).Seconds()
+	if r.rate > 0 {
+		// A rail that is late holds up the round, so a fall counts at once.
+		rate = min(rate, (rate+r.rate)/2)
+	}
+	r.rate = rate
+}
