@@ -205,7 +205,7 @@ static void put_rank(const struct rank *rank) {
   p.peer = 1;
   REQUIRE(p.batch >= 1 && p.contexts >= 1 && p.peers >= 1, "batch and contexts must be 1 or more, and ranks 2 or more");
   p.requests = map_pages(p.batch * sizeof *p.requests);
-  group_open(&p.group, rank->arg, rank, p.contexts);
+  group_open(&p.group, rank->arg, rank, p.contexts + (int)option("unused"));
   group_register(&p.group, p.batch * p.size, p.signals);
   rank_barrier(rank);
   if (rank->id == 0) run_threads(1, put_from_one_thread, &p);
