@@ -48,6 +48,7 @@ func (h *Head) init(log logging.Func, software bool) {
 	a.pin.Pin(a)
 	h.anchor = unsafe.Pointer(a)
 	h.software = C.bool(software)
+	h.biased = C.keel_may_bias && !h.software
 }
 
 func (h *Head) release() { h.Anchor().pin.Unpin() }

@@ -69,7 +69,8 @@ func (h *Head) c() *C.struct_keel_head { return (*C.struct_keel_head)(h) }
 // Addr returns NCCL's handle of the connection or context.
 func (h *Head) Addr() cmem.Addr { return cmem.AddrOf(h) }
 
-// Lock takes the owner word. Going through C also shows the order to the race detector.
+// Lock takes the owner word. On verbs that interrupts every running thread of the process, so
+// nothing periodic may use it. Going through C also shows the order to the race detector.
 func (h *Head) Lock() { C.keel_lock(h.c()) }
 
 // Unlock gives the owner word back.

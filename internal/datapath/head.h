@@ -53,11 +53,13 @@ struct keel_request {
 
 // The start of a connection or a context.
 struct keel_head {
-  uint32_t owner;     // anyone: 1 while held
-  uint32_t wanted;    // anyone: how many are waiting for the owner word
+  // The two halves of the owner word. Whoever has raised one and then found the other at 0 is the owner.
+  uint32_t caller;    // caller
+  uint32_t rival;     // any other thread, by exchange
   uint32_t status;    // Go, with STORE: the class of the error that has ended everything
   uint32_t reported;  // Go, with STORE: 1 once the error has been logged and may be returned
   bool software;      // set-up: the transport is TCP, so submitting and polling enter Go
+  bool biased;        // set-up: rivals pay for the caller's fence
   uint32_t ncqs;      // set-up
   struct keel_request *free;  // caller
   uint64_t taken, returned;   // caller, with STORE for reports: requests
@@ -139,22 +141,39 @@ static inline int failure(int class) {
   return class;
 }
 
-// The owner word.
+// The owner word. Each side raises its half and then reads the other's, which needs a full fence between the two
+// on both sides. That is a fifth of an empty test, and on verbs rivals are rare. So there the word is biased: the
+// caller has no fence, and a rival has the kernel run one on every thread of the process, by membarrier(2).
 
+// Whether the kernel offers that.
+extern bool keel_may_bias;
+
+// For rivals.
 void keel_lock(struct keel_head *h);
 void keel_unlock(struct keel_head *h);
 
-// Gives way to a goroutine that is waiting, which a spinning caller would starve.
+// The rest is for the caller.
+
+static inline void unlock(struct keel_head *h) { STORE(h->caller, 0); }
+
+// Gives way to a rival that is still waiting, which a spinning caller would starve.
 static inline bool try_lock(struct keel_head *h) {
-  uint32_t nobody = 0;
-  return !LOAD(h->wanted) && __atomic_compare_exchange_n(&h->owner, &nobody, 1, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED);
+  if (RARELY(!h->biased)) {
+    __atomic_store_n(&h->caller, 1, __ATOMIC_SEQ_CST);
+  } else {
+    __atomic_store_n(&h->caller, 1, __ATOMIC_RELAXED);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+  }
+  if (!RARELY(__atomic_load_n(&h->rival, __ATOMIC_SEQ_CST))) return true;
+  unlock(h);
+  return false;
 }
+
+void keel_lock_after_rival(struct keel_head *h);
 
 static inline void lock(struct keel_head *h) {
-  if (RARELY(!try_lock(h))) keel_lock(h);
+  if (RARELY(!try_lock(h))) keel_lock_after_rival(h);
 }
-
-static inline void unlock(struct keel_head *h) { STORE(h->owner, 0); }
 
 // Requests. Only the caller takes and returns them, so neither needs the owner word.
 

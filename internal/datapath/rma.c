@@ -249,7 +249,7 @@ INLINE int enqueue_and_unlock(struct keel_rma *c, struct keel_lane *lane, struct
 
 // A post may not ask for a retry, so it waits for the owner word.
 APART int wait_and_enqueue(struct keel_rma *c, struct keel_lane *lane, struct keel_op *op) {
-  keel_lock(&c->head);
+  keel_lock_after_rival(&c->head);
   return enqueue_and_unlock(c, lane, op);
 }
 
@@ -283,8 +283,8 @@ APART void visit_next_nic(struct keel_rma *c, struct keel_op *op) {
 
 int keel_rma_flush(struct keel_rma *c, int index, uint32_t rank, struct keel_op **request) {
   *request = NULL;
-  struct keel_lane *lane;
-  uint32_t position;
+  struct keel_lane *lane = NULL;
+  uint32_t position = 0;
   int result = admit_op(c, index, rank, &lane, &position);
   if (result) return result;
   lock(&c->head);

@@ -154,8 +154,8 @@ INLINE struct keel_target remote_target(struct keel_place p, uint32_t rank, uint
 INLINE int keel_rma_post(struct keel_rma *c, int index, uint32_t rank, enum keel_kind kind, struct keel_transfer t,
                          uint32_t signal_op, bool hinted, struct keel_op **request) {
   *request = NULL;
-  struct keel_lane *lane;
-  uint32_t position;
+  struct keel_lane *lane = NULL;
+  uint32_t position = 0;
   int result = admit_op(c, index, rank, &lane, &position);
   if (!result && t.size) result = check_place(c, KEEL_OUTSIDE_LOCAL, t.local, t.size, rank);
   if (!result && t.size) result = check_place(c, KEEL_OUTSIDE_REMOTE, t.remote, t.size, rank);

@@ -44,7 +44,7 @@ race() {
   mkdir -p "$work/internal/datapath"
   cp internal/datapath/*.[ch] "$work/internal/datapath"
   spoil "$@" || return 0
-  judge "$1" "$2" tests/races 'SUMMARY: ThreadSanitizer: data race' tests/races/run.sh "$work"
+  judge "$1" "$2" tests/races 'SUMMARY: ThreadSanitizer: data race|two owners at once' tests/races/run.sh "$work"
 }
 
 # leak FILE TEXT REPLACEMENT SUBTESTS
@@ -105,12 +105,14 @@ mutant internal/datapath/send.c 'return *size <= credit->size;' 'return *size <=
 mutant internal/datapath/complete.c '(int32_t)(end - seq) > 0' 'end > seq' tests/faults TestCountersWrap/sim "$wrong"
 mutant internal/datapath/rma.c 'c->nics[lane->nic].budget += used;' '' tests/conformance TestBeyondFullDepth/sim "$wrong"
 mutant internal/datapath/rma.c 'if (RARELY(op->r.failed)) return keel_report(op->r.head, op->r.failed);' '' tests/conformance TestFailedQueueEnds "$wrong"
-mutant internal/datapath/head.c 'while (__atomic_exchange_n(&h->owner, 1, __ATOMIC_ACQUIRE)) sched_yield();' '' \
+mutant internal/datapath/head.c 'while (__atomic_load_n(&h->caller, __ATOMIC_SEQ_CST)) sched_yield();' '' \
   tests/faults TestAConnectionHasOneOwner 'two owners at once'
 mutant verbs/binding.c 'v->fn_ibv_ack_async_event(&event);' '' tests/simnic TestCQOverflow 'unacknowledged'
 
 # Races, of which x86 shows no sign without the sanitizer.
-race internal/datapath/head.h '{ STORE(h->owner, 0); }' '{ __atomic_store_n(&h->owner, 0, __ATOMIC_RELAXED); }'
+race internal/datapath/head.h '{ STORE(h->caller, 0); }' '{ __atomic_store_n(&h->caller, 0, __ATOMIC_RELAXED); }'
+race internal/datapath/head.c 'h->biased && !membarrier' 'false && !membarrier'
+race internal/datapath/head.h 'RARELY(!h->biased)' 'false'
 race internal/datapath/net.h 'STORE(c->posted, c->posted + 1);' '__atomic_store_n(&c->posted, c->posted + 1, __ATOMIC_RELAXED);'
 race internal/datapath/complete.c 'if (!receives) STORE(m->r.pending, 0);' 'if (!receives) m->r.pending = 0;'
 race internal/datapath/rma.c '      STORE(op->r.pending, 0);' '      op->r.pending = 0;'

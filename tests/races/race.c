@@ -131,7 +131,7 @@ static bool test_message(void *request) {
 }
 
 static void prepare_net(enum keel_kind kind, bool software) {
-  net = (struct keel_net){.head = {.software = software, .ncqs = !software, .cqs = {&cq}},
+  net = (struct keel_net){.head = {.software = software, .biased = keel_may_bias && !software, .ncqs = !software, .cqs = {&cq}},
                           .rings = software ? NULL : &rings, .kind = kind, .max_width = KEEL_GROUP, .max_size = SIZE,
                           .nlanes = 1, .stripes = 1, .max_piece = SIZE, .lanes = {{.qp = &qp, .adaptive_above = SIZE}}};
   region.addr = (uintptr_t)buffer;
@@ -177,7 +177,7 @@ static bool test_put(void *request) {
 
 static void prepare_rma(void) {
   static struct keel_op ops[IN_FLIGHT];
-  rma = (struct keel_rma){.head = {.ncqs = 1, .cqs = {&cq}}, .lanes = lanes, .indices = 1, .ranks = LANES, .nics = {{.budget = 12}}};
+  rma = (struct keel_rma){.head = {.biased = keel_may_bias, .ncqs = 1, .cqs = {&cq}}, .lanes = lanes, .indices = 1, .ranks = LANES, .nics = {{.budget = 12}}};
   for (int i = 0; i < LANES; i++) lanes[i] = (struct keel_lane){.connected = true, .qp = &qp, .slots = 8, .max_piece = SIZE};
   for (int i = 0; i < IN_FLIGHT; i++) add_free(&rma.head, &ops[i].r);
   trial = (struct trial){.head = &rma.head, .inspect = inspect_lanes, .report = report_lanes, .post = post_put, .test = test_put};
