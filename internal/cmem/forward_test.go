@@ -11,7 +11,7 @@ func TestCopyingForwardAtAnyAlignment(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer Unmap(nil, memory)
+	defer func() { _ = Unmap(nil, memory) }()
 	from := []byte("the quick brown fox jumps over the lazy dog")
 	for name, copyForward := range map[string]func(Addr, []byte){"plain": copyByPlainStores, "release": copyByReleases} {
 		for offset := range 17 {

@@ -138,7 +138,7 @@ func (a *Anchor) report() errs.Class {
 	}
 	a.mu.Lock()
 	// Two threads may be asking, and a graver error may have come meanwhile.
-	due := a.first == first && load32(&a.head.reported) == 0
+	due := a.first == first && load32(&a.head.reported) == 0 //nolint:errorlint // the very same error
 	if due {
 		store32(&a.head.reported, 1)
 	}

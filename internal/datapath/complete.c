@@ -70,7 +70,8 @@ INLINE bool retire(struct keel_head *h, const struct ibv_wc *wc) {
     advance(c, true);
   } else {
     uint32_t *counter = (uint32_t *)(uintptr_t)wc->wr_id;
-    STORE(*counter, *counter - 1);
+    // A completion earlier in this batch may have failed the flush that this one belongs to.
+    if (*counter) STORE(*counter, *counter - 1);
   }
   return true;
 }

@@ -9,6 +9,7 @@
 // complete.c goes on from there. On TCP, Go does steps 3 and 4 in its own way. After a receive into GPU memory:
 //
 //  5. keel_iflush has each NIC read a byte of it back, which PCI orders behind that NIC's writes.
+#include <stddef.h>
 #include <string.h>
 
 #include "net.h"
@@ -101,7 +102,11 @@ INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
 
 // The credit is stored in whole words, which the stamp can read back without waiting for the stores to retire.
 INLINE void make_credit(struct keel_net *c, const struct keel_message *m, uint32_t width, uint32_t first_lane, uint32_t position) {
-  _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the words below are struct keel_credit");
+  _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && offsetof(struct keel_credit, size) == 8 &&
+                     offsetof(struct keel_credit, tag) == 12 && offsetof(struct keel_credit, width) == 48 &&
+                     offsetof(struct keel_credit, first_lane) == 49 && offsetof(struct keel_credit, stripes) == 50 &&
+                     offsetof(struct keel_credit, position) == 52,
+                 "the words below are struct keel_credit");
   static const uint32_t no_keys[KEEL_NICS];
   struct keel_credit *credit = credit_at(c, position);
   keel_word *words = (keel_word *)credit;

@@ -265,6 +265,7 @@ static inline struct keel_lane *flush_lane(struct keel_rma *c, uint32_t nic) { r
 // A read of any GPU memory flushes all of a NIC's earlier writes, so the latest place will do.
 void keel_rma_note_get(struct keel_rma *c, const struct keel_lane *lane, struct keel_place into) {
   if (!flush_lane(c, lane->nic)->connected) return;
+  if (!LOAD(into.window->read_into)) STORE(into.window->read_into, 1);
   lock(&c->head);
   c->nics[lane->nic].read_back = remote_target(into, c->rank, lane->nic);
   c->unflushed |= 1u << lane->nic;

@@ -18,12 +18,13 @@ struct keel_remote {
   uint32_t rkeys[KEEL_NICS];  // by member NIC; TCP has its own key in the first
 };
 
-// Memory that a group has registered. Its address is NCCL's mhandle. Set-up's.
+// Memory that a group has registered. Its address is NCCL's mhandle. Set-up's, but for read_into.
 struct keel_window {
   uint64_t addr, size;
   uint64_t team;  // tells the windows and contexts of one group from those of another
   struct keel_remote *remotes;  // by rank
   uint32_t id;                  // never 0, and not reused when the memory of this struct is
+  uint32_t read_into;           // any caller, with STORE: 1 once a get into it may need a flush
   bool gpu;
   bool opaque;  // the CPU may not be allowed to read it, so it is never sent inline
   uint32_t lkeys[KEEL_NICS];

@@ -53,6 +53,9 @@ func (w *Window) Free(l *ledger.Ledger) {
 // Addr returns where this rank's memory starts.
 func (w *Window) Addr() cmem.Addr { return cmem.Addr(w.addr) }
 
+// ReadInto reports whether a get into the window may have needed a flush.
+func (w *Window) ReadInto() bool { return load32(&w.read_into) != 0 }
+
 // SetLocalKey gives the window its key for a member NIC.
 func (w *Window) SetLocalKey(nic int, lkey uint32) { w.lkeys[nic] = C.uint32_t(lkey) }
 

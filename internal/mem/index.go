@@ -56,14 +56,6 @@ func (x *Index[T]) Around(m verbs.Memory) (value T, found bool) {
 	return value, false
 }
 
-// Any returns the value of some range, unless the index is empty.
-func (x *Index[T]) Any() (value T, found bool) {
-	if x.root == nil {
-		return value, false
-	}
-	return x.root.value, true
-}
-
 func (e *Entry[T]) before(other *Entry[T]) bool {
 	return e.start < other.start || e.start == other.start && e.serial < other.serial
 }

@@ -41,9 +41,6 @@ func TestIndexFindsWhatAWalkFinds(t *testing.T) {
 			if found != exists || found != right {
 				t.Fatalf("looking for %v gave %v, %v", wanted, got, found)
 			}
-			if _, some := index.Any(); some != (len(all) > 0) {
-				t.Fatalf("Any says %v of %d ranges", some, len(all))
-			}
 		}
 	})
 }

@@ -83,9 +83,9 @@ func messageRows() []row {
 func putRows() []row {
 	const spread, merged = "put batch=16 signals=16", "put batch=16 signals=1"
 	// There is a lane for each rank and context. The backlog is more than the CQ has room for.
-	byLanes := func(name, scenario, many string) row {
+	byLanes := func(name, scenario, many string, t target) row {
 		few := run{rig: simulated, program: keelPlugin, scenario: scenario + " ranks=4 contexts=16"}
-		return versus(name+": 4,096 lanes, against Keel with 64", simulated, scenario+" ranks=4 "+many, "cpu_ns", "ns", none).against(few).atMostRounds(5)
+		return versus(name+": 4,096 lanes, against Keel with 64", simulated, scenario+" ranks=4 "+many, "cpu_ns", "ns", t).against(few).atMostRounds(5)
 	}
 	return section("Put with signal",
 		versus("64 B, one at a time: CPU", simulated, "put batch=1", "cpu_ns", "ns", ratioAtMost(1)),
@@ -93,9 +93,9 @@ func putRows() []row {
 		versus("hinted batches of 16, a signal each: CPU", simulated, spread, "cpu_ns", "ns", ratioAtMost(0.8)),
 		versus("the same, all signals to one address: CPU", simulated, merged, "cpu_ns", "ns", ratioAtMost(0.6)),
 		versus("the same, all signals to one address: work requests", simulated, merged, "wrs", "per put", atMost(1.2)),
-		byLanes("one at a time, on the same lanes", "put batch=1", "contexts=16 unused=1008"),
-		byLanes("one at a time, on each lane in turn", "put batch=1", "contexts=1024"),
-		byLanes("the same, with 128 Ki posted before the first test", "put batch=128K hint=0", "contexts=1024"),
+		byLanes("one at a time, on the same lanes", "put batch=1", "contexts=16 unused=1008", ratioAtMost(1.1)),
+		byLanes("one at a time, on each lane in turn", "put batch=1", "contexts=1024", none),
+		byLanes("the same, with 128 Ki posted before the first test", "put batch=128K hint=0", "contexts=1024", ratioAtMost(2)),
 	)
 }
 

@@ -64,19 +64,38 @@ func TestClosingABusyWindowOverrunsNoCQ(t *testing.T) {
 }
 
 func TestClosingAnotherWindowLeavesAFlushAlone(t *testing.T) {
-	on{newest: true, simulated: true, rig: hardware(gpuDirect(harness.DMABuf))}.oneSided(t, func(s suite) {
-		cfg := harness.Contexts(1)
-		tm := s.equip(s.Group(s.table, 1, cfg), cfg, 64, harness.DMABuf)
-		x, unrelated := tm.contexts[0], tm.Windows(64, harness.DMABuf, 0)[0]
-		s.Wait(must(x.Get(tm.put(0, 0, 0, 64)))(s))
-		s.NIC().Hold("sim0", true)
-		flush := must(x.Flush(0, 0, harness.Span{}))(s)
-		s.Must(unrelated.Close())
-		put := must(x.Put(tm.put(0, 0, 0, 8)))(s)
-		s.NIC().Hold("sim0", false)
-		s.Wait(flush, put)
-		s.Wait(must(x.Flush(0, 0, harness.Span{}))(s))
-	})
+	// A get into a window that is closed before the flush leaves that to find another.
+	for _, closedGets := range []int{0, 1, 3} {
+		t.Run(fmt.Sprint("ClosedGets=", closedGets), func(t *testing.T) {
+			on{newest: true, simulated: true, rig: hardware(gpuDirect(harness.DMABuf))}.oneSided(t, func(s suite) {
+				cfg := harness.Contexts(1)
+				var unrelated []*harness.Region
+				tm := s.equip(s.Group(s.table, 1, cfg), cfg, 64, harness.DMABuf)
+				for range 30 {
+					unrelated = append(unrelated, tm.Windows(64, harness.DMABuf, 0)[0])
+				}
+				x := tm.contexts[0]
+				get := tm.put(0, 0, 0, 64)
+				s.Wait(must(x.Get(get))(s))
+				for range closedGets {
+					brief := tm.Windows(64, harness.DMABuf, 0)[0]
+					get.Local = brief.Span
+					s.Wait(must(x.Get(get))(s))
+					s.Must(brief.Close())
+				}
+				s.NIC().Hold("sim0", true)
+				flush := must(x.Flush(0, 0, harness.Span{}))(s)
+				s.assert(flush != nil, "the first get was not flushed")
+				for _, w := range unrelated {
+					s.Must(w.Close())
+				}
+				put := must(x.Put(tm.put(0, 0, 0, 8)))(s)
+				s.NIC().Hold("sim0", false)
+				s.Wait(flush, put)
+				s.Wait(must(x.Flush(0, 0, harness.Span{}))(s))
+			})
+		})
+	}
 }
 
 func TestAbandonedPutHidesNoLaterFault(t *testing.T) {

@@ -124,3 +124,19 @@ func TestFailedFlushQueueIsReplaced(t *testing.T) {
 		})
 	}
 }
+
+// The failure ends the flush, whose read has succeeded and is next in the same CQ.
+func TestAFlushBehindAFatalCompletionEnds(t *testing.T) {
+	const remoteAccessError = 10
+	peermem := func(r harness.Rig) harness.Rig { return r.WithNIC(func(c *simnic.Config) { c.Peermem = true }) }
+	on{newest: true, simulated: true, plain: true, rig: peermem}.net(t, func(s suite) {
+		s.AllowWarnings()
+		link := s.Link(s.table)
+		from, to := link.Send.Memory(1000, harness.Host), link.Recv.Memory(1000, harness.CUDA)
+		must(link.Transfer(from.Span, to.Span))(s)
+		s.NIC().FailWR(1, remoteAccessError)
+		must(link.Recv.Expect(to.Span))(s)
+		err := s.Finish(must(link.Recv.Iflush(to.Span))(s))
+		s.assert(err == nil || errors.Is(err, harness.RemoteError), "the flush gave %v", err)
+	})
+}

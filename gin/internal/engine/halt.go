@@ -39,7 +39,8 @@ func (l *Lanes) Abandon(rank int, err error) {
 
 // busy yields the position of each lane that has unfinished operations.
 func (l *Lanes) busy(yield func(position int) bool) {
-	if l.Data.Taken() == l.Data.Returned() {
+	// In this order, the two are equal only if at some moment nothing was unfinished.
+	if returned := l.Data.Returned(); returned == l.Data.Taken() {
 		return
 	}
 	l.Locked(l.Data.Poll)

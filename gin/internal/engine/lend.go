@@ -12,7 +12,7 @@ type windowSet struct {
 	all map[*Window]struct{}
 	// lent has those that an exchange may use for a buffer inside them, by their abilities.
 	lent  [allAbilities + 1]mem.Index[*Window]
-	onGPU mem.Index[*Window]
+	onGPU map[*Window]struct{}
 }
 
 // abilities are what a window allows beyond being read here.
@@ -41,24 +41,28 @@ func (w *Window) abilities() abilities {
 func (s *windowSet) add(w *Window) {
 	if s.all == nil {
 		s.all = map[*Window]struct{}{}
+		s.onGPU = map[*Window]struct{}{}
 	}
 	s.all[w] = struct{}{}
 	if m := w.region.Memory(); m.GPU && m.Size > 0 {
-		w.onGPU = s.onGPU.Add(m, w)
+		s.onGPU[w] = struct{}{}
 	}
 }
 
-// unlist takes a window out of the indices. If it is in GPU memory, it returns another that is, or nil.
+// unlist takes a window out of the indices. If flushes may be reading it, it returns another that a get has
+// read into, or nil. A flush of a window that no get has named would stand in the way of closing that one.
 func (s *windowSet) unlist(w *Window) (spare *datapath.Window) {
 	if w.lent != nil {
 		s.lent[w.abilities()].Remove(w.lent)
 	}
-	if w.onGPU == nil {
+	delete(s.onGPU, w)
+	if !w.data.ReadInto() {
 		return nil
 	}
-	s.onGPU.Remove(w.onGPU)
-	if other, found := s.onGPU.Any(); found {
-		return other.data
+	for other := range s.onGPU {
+		if other.data.ReadInto() {
+			return other.data
+		}
 	}
 	return nil
 }

@@ -25,8 +25,8 @@ type Window struct {
 	data   *datapath.Window
 	// readOnly has the ranks whose parts cannot be written. It does not change once the window is shared.
 	readOnly map[int]bool
-	// These are its places in the engine's indices, if it has any.
-	lent, onGPU *mem.Entry[*Window]
+	// lent is its place in the engine's index, if it has one.
+	lent *mem.Entry[*Window]
 
 	closed atomic.Bool
 	// mu is held while the window is being closed.
@@ -205,7 +205,7 @@ func (w *Window) Close() error {
 // withdraw takes the window from all that may be using it. Flushes go on with another in GPU memory.
 func (w *Window) withdraw() {
 	e := w.engine
-	if w.onGPU != nil {
+	if w.data.ReadInto() {
 		e.redirecting.Lock()
 		defer e.redirecting.Unlock()
 	}
