@@ -2,6 +2,7 @@ package gin
 
 import (
 	"context"
+	"errors"
 
 	"keel/internal/errs"
 	"keel/internal/wire"
@@ -33,7 +34,7 @@ type agreement struct {
 // Gather implements [engine.Collectives].
 func (a agreement) Gather(ctx context.Context, body []byte, mine error) ([][]byte, error) {
 	reports, err := a.group.allgather(ctx, a.kind, report(body, mine))
-	if err = errs.Join(mine, err); err != nil {
+	if err = firstOf(mine, err); err != nil {
 		return nil, err
 	}
 	return bodiesOf(reports)
@@ -46,10 +47,18 @@ func (a agreement) Scatter(ctx context.Context, blocks [][]byte, mine error) ([]
 		reports[rank] = report(block, mine)
 	}
 	reports, err := a.group.scatter(ctx, a.kind, reports)
-	if err = errs.Join(mine, err); err != nil {
+	if err = firstOf(mine, err); err != nil {
 		return nil, err
 	}
 	return bodiesOf(reports)
+}
+
+// firstOf puts a rank's own error before the call's, unless both are the failure of the group.
+func firstOf(mine, call error) error {
+	if mine != nil && errors.Is(call, mine) {
+		return mine
+	}
+	return errs.Join(mine, call)
 }
 
 // report says how a rank's part of a collective call went: a class, and then the body or the error's text.

@@ -3,18 +3,21 @@
 # in an overlay that leaves the tree as it is, and expects a test to say so.
 #
 #   tests/faults/mutate.sh [REGEXP]   only the mutants whose file or tests match
+#   tests/faults/mutate.sh --check    runs none, and only checks that the text of each is still there
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-survivors=0 only=${1:-.}
+survivors=0 only=${1:-.} checking=false
+[[ $only != --check ]] || only=. checking=true
 
 # spoil FILE TEXT REPLACEMENT writes the mutant under $work, or returns 1 if it is not selected.
 spoil() {
   [[ "$1 ${5:-}" =~ $only ]] || return 1
   local source
-  source=$(<"$1")
+  source=$(cat "$1") || true
   [[ $source == *"$2"* ]] || { echo "$1 no longer has: $2" >&2 && survivors=$((survivors + 1)) && return 1; }
+  ! $checking || return 1
   mkdir -p "$work/$(dirname "$1")"
   printf '%s\n' "${source/"$2"/"$3"}" >"$work/$1"
 }
@@ -71,7 +74,7 @@ mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-submitted) >= 0' 'h.seq >= 
 # The ownership rules, in their order.
 mutant gin/collective.go $'c.swap(round, nil); err != nil {\n\t\t\tgoto out' 'c.swap(round, nil); err != nil { g.collective.Unlock(); return err' \
   gin TestSuccessAndFailureLeave/barrier '[0-9]+ requests are still posted'
-mutant gin/failure.go 'errs.Join(mine, err)' 'errs.Join(err, mine)' gin TestTheFirstError 'got '
+mutant gin/view.go 'errs.Join(mine, call)' 'errs.Join(call, mine)' gin TestTheFirstError 'got '
 mutant gin/alltoall.go ', err), a.detach())' ', err))' gin TestAStepThatFailsHalfway 'after [a-z]+ [0-9]+ failed'
 mutant gin/progress.go 'return &OpError{end.kind, end.rank, err}' 'return &OpError{c.spare.kind, c.spare.rank, err}' gin TestACallbackMayFreeOrReuse 'the error is|nil pointer'
 mutant gin/progress.go 'c.count(-1)' 'if err == nil { c.count(-1) }' gin TestAPostThatFails '[0-9]+ descriptors and'
