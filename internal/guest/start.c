@@ -28,11 +28,12 @@ void keel_go_started(void) {
 // The runtime starts on a thread of its own, in a few milliseconds. Waiting for it keeps
 // the host from seeing the raised limit. The wait is bounded because the loader's lock is
 // held here, and some releases of glibc 2.34 want that lock to create a thread.
+// sem_clockwait would ignore a step of the time of day, but glibc 2.28 lacks it.
 static void await_go(void) {
   struct timespec deadline;
-  clock_gettime(CLOCK_MONOTONIC, &deadline);
+  clock_gettime(CLOCK_REALTIME, &deadline);
   deadline.tv_sec += 1;
-  while (sem_clockwait(&started, CLOCK_MONOTONIC, &deadline) && errno == EINTR) continue;
+  while (sem_timedwait(&started, &deadline) && errno == EINTR) continue;
 }
 
 __attribute__((constructor)) static void start_go(void) {
