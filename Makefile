@@ -78,8 +78,8 @@ test-python: deps ## the library in a Python process, and the GPU scripts' own t
 test-nccl: lib ## against a real libnccl: NCCL_LIB, or conda-forge's
 	NCCL_LIB=$(NCCL) $(call test_tag,nccl,,./tests/conformance)
 
-test-netns: lib ## across network namespaces; needs root
-	$(call test_only,netns)
+test-netns: lib nogpu ## across network namespaces, some under real NCCL; needs root
+	NCCL_LIB=$(NCCL) $(call test_only,netns)
 
 PARITY ?= ./tests/parity/...
 test-parity: lib host nogpu ## the same cases on NCCL's built-ins and on Keel; needs root. PARITY gives go test's arguments

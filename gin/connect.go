@@ -12,6 +12,7 @@ import (
 	"keel/gin/internal/tcp"
 	"keel/internal/cmem"
 	"keel/internal/errs"
+	"keel/internal/identity"
 	"keel/internal/task"
 	"keel/internal/wire"
 	"keel/ncclnet"
@@ -56,17 +57,19 @@ func (g *Group) introduce(ctx context.Context) error {
 		return g.fail(g.rank, err)
 	}
 	g.watch()
-	own := tracker.Handle()
-	blocks, err := g.allgather(ctx, callConnect, wire.Encode(&own))
+	own, self := tracker.Handle(), g.in.Node.Self().Identity()
+	blocks, err := g.allgather(ctx, callConnect, wire.Encode(&own, &self))
 	if err != nil {
 		return err
 	}
 	handles := make([]presence.Handle, g.size)
+	processes := make([]identity.Process, g.size)
 	for rank, block := range blocks {
-		if err := wire.Decode(block, &handles[rank]); err != nil || len(handles[rank].Addrs) == 0 {
+		if err := wire.Decode(block, &handles[rank], &processes[rank]); err != nil || len(handles[rank].Addrs) == 0 {
 			return g.fail(rank, errs.Remote.Errorf("its handle is damaged"))
 		}
 	}
+	g.processes.Store(&processes)
 	var neighbours []int
 	for round := range g.links {
 		neighbours = append(neighbours, g.below(round))

@@ -172,6 +172,8 @@ func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (
 	// A callback may be calling, from within another wait.
 	outer := c.setSignalWait(&signalWait{word: signal.word, atLeast: atLeast, brief: bounded && time.Until(deadline) < briefWait})
 	defer c.setSignalWait(outer)
+	c.queue.BeginSignalWait()
+	defer c.queue.EndSignalWait()
 	err = c.queue.Wait(ctx, func() (done bool, err error) {
 		// Looking at the failure first lets a signal count that came just before it.
 		failure := cmp.Or(c.group.Err(), c.unsignallable())

@@ -3,12 +3,14 @@ package gin
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strconv"
 	"strings"
 	"time"
 
 	"keel/gin/internal/engine"
 	"keel/internal/errs"
+	"keel/internal/identity"
 	"keel/internal/task"
 	"keel/ncclnet"
 )
@@ -65,9 +67,20 @@ func (g *Group) blame(rank int, err error) error {
 	return g.fail(rank, err)
 }
 
+// process names a rank's, or is zero before the ranks have been introduced.
+func (g *Group) process(rank int) identity.Process {
+	if all := g.processes.Load(); all != nil && rank >= 0 && rank < len(*all) {
+		return (*all)[rank]
+	}
+	return identity.Process{}
+}
+
 // fail ends the group, unless it has ended, and returns its first failure. Aborting
 // the links releases what is posted on them and tells every rank, a neighbour at a time.
 func (g *Group) fail(culprit int, err error) error {
+	if g.life.Err() == nil {
+		g.in.Journal.Record(engine.GroupFailure(g.process(culprit), culprit == g.rank, fmt.Errorf("%s: %w", g, &RankError{Rank: culprit, Err: err})))
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.life.Err() != nil {

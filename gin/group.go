@@ -13,6 +13,7 @@ import (
 	"keel/gin/internal/presence"
 	"keel/internal/core"
 	"keel/internal/errs"
+	"keel/internal/identity"
 	"keel/internal/task"
 	"keel/internal/undo"
 	"keel/ncclnet"
@@ -54,6 +55,8 @@ type Group struct {
 
 	// presence knows which ranks have left. It is set under mu.
 	presence *presence.Tracker
+	// processes is by rank, and nil until the ranks have been introduced.
+	processes atomic.Pointer[[]identity.Process]
 
 	// mu is taken after a context's lock, and before any owner word.
 	mu       sync.Mutex

@@ -10,20 +10,11 @@ import (
 	"strings"
 
 	"keel/internal/errs"
+	"keel/internal/identity"
 )
 
 // ErrNoLauncher says that the environment names no rank.
 var ErrNoLauncher = errors.New("no launcher has set a rank: run under torchrun, srun or mpirun, or set RANK, WORLD_SIZE and KEEL_RENDEZVOUS")
-
-// launchers come innermost first: torchrun and mpirun may run inside a Slurm job.
-var launchers = [...]struct {
-	rank, size string
-	job        []string
-}{
-	{"RANK", "WORLD_SIZE", []string{"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
-	{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", []string{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
-	{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", []string{"SLURM_JOB_ID", "SLURM_STEP_ID"}},
-}
 
 // ConfigFromEnv reads the rank and size that torchrun, Open MPI or Slurm has set.
 //
@@ -32,17 +23,17 @@ var launchers = [...]struct {
 // Its port is the one after MASTER_PORT, which torchrun itself occupies, or else one
 // from 20000 to 29999 that follows from the job's id.
 func ConfigFromEnv() (c Config, err error) {
-	for _, l := range launchers {
-		rank, size := os.Getenv(l.rank), os.Getenv(l.size)
+	for _, l := range identity.Launchers {
+		rank, size := os.Getenv(l.Rank), os.Getenv(l.Size)
 		if rank == "" || size == "" {
 			continue
 		}
 		var bad error
 		c.Rank, bad = strconv.Atoi(rank)
 		if c.Size, err = strconv.Atoi(size); err != nil || bad != nil || c.Rank < 0 || c.Rank >= c.Size {
-			return c, errs.Usage.Errorf("%s=%q and %s=%q are not a rank and a size", l.rank, rank, l.size, size)
+			return c, errs.Usage.Errorf("%s=%q and %s=%q are not a rank and a size", l.Rank, rank, l.Size, size)
 		}
-		for _, name := range l.job {
+		for _, name := range l.Job {
 			c.Job += os.Getenv(name) + "/"
 		}
 		if c.Rendezvous = os.Getenv("KEEL_RENDEZVOUS"); c.Rendezvous == "" && c.Size > 1 {
@@ -51,20 +42,6 @@ func ConfigFromEnv() (c Config, err error) {
 		return c, err
 	}
 	return c, ErrNoLauncher
-}
-
-// RankIn returns the rank that a launcher has set among another process's NAME=value pairs, or -1.
-// It is for Keel's own packages, and may change in any release.
-func RankIn(environ []string) int {
-	for _, l := range launchers {
-		for _, pair := range environ {
-			name, value, _ := strings.Cut(pair, "=")
-			if rank, err := strconv.Atoi(value); name == l.rank && err == nil && rank >= 0 {
-				return rank
-			}
-		}
-	}
-	return -1
 }
 
 func rendezvousOf(job, size string) (string, error) {

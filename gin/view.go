@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"keel/internal/errs"
+	"keel/internal/identity"
 	"keel/internal/wire"
 )
 
@@ -18,6 +19,9 @@ func (v view) Err() error { return v.group.Err() }
 
 // Fail implements [engine.Group].
 func (v view) Fail(culprit int, err error) error { return v.group.fail(culprit, err) }
+
+// Process implements [engine.Group].
+func (v view) Process(rank int) identity.Process { return v.group.process(rank) }
 
 // Blame implements [alltoall.Group].
 func (v view) Blame(rank int, err error) error { return v.group.blame(rank, err) }

@@ -9,6 +9,7 @@ import (
 
 	"keel/internal/cmem"
 	"keel/internal/errs"
+	"keel/internal/journal"
 	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/ncclnet"
@@ -106,7 +107,7 @@ func dial(owner *session, dev, trafficClass int, to ncclnet.Handle) (ref, error)
 	}
 	s, err := net.Dial(dev, to, ncclnet.DialOptions{TrafficClass: trafficClass})
 	if err != nil {
-		return 0, err
+		return 0, recorded(err)
 	}
 	s.Gate().Anchor().Delay.Store(newDelay(net.Internals()))
 	return host.keep(0, dialling{s, to}, owner), nil
@@ -145,8 +146,20 @@ func keelRegister(comm C.keel_ref, m C.struct_keel_memory, mhandle *C.keel_ref) 
 		}
 		region, err := c.Register(memory)
 		*mhandle = C.keel_ref(cmem.AddrOf(region))
+		// After a refused dma-buf, NCCL tries the same memory without.
+		if err != nil && memory.DMABuf == nil && c.Err() == nil {
+			return recorded(err)
+		}
 		return err
 	})
+}
+
+// recorded puts an error in the journal that is this host's, and that no connection has met.
+func recorded(err error) error {
+	if net, closed := host.network(); closed == nil {
+		net.Internals().Journal.Record(journal.Event{Kind: journal.Error, Cause: journal.Local, Text: err.Error()})
+	}
+	return err
 }
 
 //export keelDeregister

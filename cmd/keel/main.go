@@ -17,9 +17,10 @@ import (
 	"keel/cmd/keel/internal/bench"
 	"keel/cmd/keel/internal/doctor"
 	"keel/cmd/keel/internal/manual"
+	"keel/cmd/keel/internal/report"
 	"keel/cmd/keel/internal/ui"
 	"keel/cmd/keel/internal/watch"
-	"keel/gin"
+	"keel/internal/identity"
 	"keel/internal/version"
 	"keel/ncclnet"
 )
@@ -35,7 +36,7 @@ const (
 
 const description = `Checks, measures and watches the network that the Keel plugin gives NCCL. No command needs a GPU.
 
-Exit status: 0 success, 1 a check or run failed, 2 a wrong command line, 3 stat found no process, 130 interrupted.`
+Exit status: 0 success, 1 a check or run failed, 2 a wrong command line, 3 stat found no process or report no dump, 130 interrupted.`
 
 type commandLine struct {
 	JSON  bool   `help:"Print JSON."`
@@ -43,7 +44,8 @@ type commandLine struct {
 
 	Doctor   doctor.Command `cmd:"" help:"Check this host, or under a launcher all hosts and the rails between them."`
 	Bench    bench.Command  `cmd:"" help:"Measure an operation on host memory, and check its data."`
-	Stat     watch.Command  `cmd:"" help:"Show what the running jobs on this host are moving and waiting for."`
+	Stat     watch.Command  `cmd:"" help:"Show what the running jobs on this host are moving and waiting for, or with --job who holds a whole job up."`
+	Report   report.Command `cmd:"" help:"Merge the dumps of a job that has failed, and name the first cause."`
 	Settings manual.Command `cmd:"" help:"List the settings."`
 	Version  versionCommand `cmd:"" help:"Print the version."`
 
@@ -96,7 +98,7 @@ func run(args []string) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal kills
-	out := ui.New(line.JSON, line.Color, gin.RankIn(os.Environ()) <= 0)
+	out := ui.New(line.JSON, line.Color, identity.RankIn(os.Environ()) <= 0)
 	command.BindTo(ctx, (*context.Context)(nil))
 	err = errors.Join(command.Run(out), out.Close())
 	switch {
@@ -111,7 +113,7 @@ func run(args []string) int {
 	switch {
 	case errors.As(err, new(ui.UsageError)), errors.Is(err, ncclnet.ErrArgument):
 		return misused
-	case errors.Is(err, watch.ErrNoProcess):
+	case errors.Is(err, watch.ErrNoProcess), errors.Is(err, report.ErrNoDump):
 		return nothingSeen
 	}
 	return failed

@@ -10,6 +10,7 @@ import (
 
 	"keel/internal/errs"
 	"keel/internal/fabric"
+	"keel/internal/journal"
 	"keel/internal/ledger"
 	"keel/internal/logging"
 	"keel/internal/mem"
@@ -34,6 +35,7 @@ type Instance struct {
 	Memory  *mem.Registry
 	Node    *peer.Node
 	Monitor *stat.Monitor
+	Journal *journal.Journal
 	// Streams is nil on verbs.
 	Streams *stream.Hub
 
@@ -60,7 +62,9 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 	if warn(warnings); err != nil {
 		return nil, err
 	}
-	in := &Instance{Settings: s, Ledger: l, Log: log, Transport: settings.TCP}
+	events := journal.New(s.DumpDir, log)
+	log = events.Log()
+	in := &Instance{Settings: s, Ledger: l, Log: log, Journal: events, Transport: settings.TCP}
 	in.Memory = mem.NewRegistry(l, s.IB.RelaxedOrdering != 0)
 	defer in.undo.OnError(&err)
 	if s.Transport != settings.TCP && !s.IB.Disable {
@@ -79,8 +83,10 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 	in.physical = len(in.devices)
 	in.Node = peer.NewNode(s, l, log, interfaces)
 	in.undo.Push(in.Node.Close)
-	in.Monitor = stat.Start(s, in.Transport, l, log)
+	in.Monitor = stat.Start(s, in.Transport, l, log, in.Node)
 	in.undo.Push(in.Monitor.Close)
+	events.Describe(in.Node.Self().Identity(), in.Monitor.Waiting)
+	in.undo.Do(events.Close)
 	if in.Fabric == nil {
 		in.Streams = stream.NewHub(s, l, log, in.Node, in.Monitor, all)
 		in.undo.Push(in.Streams.Close)

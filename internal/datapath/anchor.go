@@ -25,6 +25,9 @@ type Anchor struct {
 	Name func() string
 	// OnFail, if set, is called once, after the sticky error is set. It must not block.
 	OnFail func()
+	// Record, if set, is told of the sticky error before any call can meet it. With met, it is told
+	// of the error to report before a call first returns it. It may wait briefly, at an instance's first failure.
+	Record func(err error, met bool)
 
 	// Quiet leaves the logging of the sticky error to the user.
 	Quiet atomic.Bool
@@ -66,6 +69,9 @@ func (a *Anchor) note(err error, harmless bool) {
 // Fail sets the sticky error, unless there is one. It needs no owner word. The error is
 // logged when a call first meets it, so that one which harms nobody stays quiet.
 func (a *Anchor) Fail(err error) {
+	if a.Record != nil && a.Cause() == nil {
+		a.Record(err, false)
+	}
 	a.mu.Lock()
 	fresh := a.sticky == nil
 	if fresh {
@@ -143,6 +149,9 @@ func (a *Anchor) report() errs.Class {
 		store32(&a.head.reported, 1)
 	}
 	a.mu.Unlock()
+	if due && !quiet && a.Record != nil {
+		a.Record(first, true)
+	}
 	if due && !quiet && !delay.Applies(err) {
 		a.log.Warnf("%v", delay.Mention(err))
 	}

@@ -21,6 +21,8 @@ const (
 	frameTrouble
 	// frameExit says that the sender has finished, and is about to exit; see [Node.AnnounceExit].
 	frameExit
+	// frameQuery carries a message to a [Neighbour].
+	frameQuery
 )
 
 // frame is the unit of a session. Frames are numbered from 1, sent on every
@@ -54,7 +56,7 @@ func readFrame(r io.Reader) (frame, error) {
 	le := binary.LittleEndian
 	size := le.Uint32(head[:])
 	f := frame{kind: frameKind(head[4]), channel: le.Uint64(head[5:]), seq: le.Uint64(head[13:]), ack: le.Uint64(head[21:])}
-	if size > maxFrame || f.kind > frameExit {
+	if size > maxFrame || f.kind > frameQuery {
 		return frame{}, errGarbled{fmt.Errorf("a frame of kind %d and %d bytes", f.kind, size)}
 	}
 	f.body = make([]byte, size)

@@ -28,6 +28,7 @@ import (
 
 	"keel/internal/errs"
 	"keel/internal/greeting"
+	"keel/internal/identity"
 	"keel/internal/ledger"
 	"keel/internal/logging"
 	"keel/internal/settings"
@@ -42,6 +43,8 @@ type Peer struct {
 	Addrs []netip.AddrPort
 	Host  string
 	PID   uint32
+	// Rank is the one that its launcher has set, or -1.
+	Rank int32
 }
 
 // Code implements [wire.Message].
@@ -51,6 +54,7 @@ func (p *Peer) Code(c *wire.Coder) {
 	wire.List(c, &p.Addrs, maxAddrs, codeAddr)
 	c.Text(&p.Host)
 	wire.Int(c, &p.PID)
+	wire.Int(c, &p.Rank)
 }
 
 func (p Peer) String() string {
@@ -81,6 +85,7 @@ type Node struct {
 	key        Token
 	// sessionCount is the length of sessions, for those who cannot take mu.
 	sessionCount atomic.Int64
+	takeQuery    atomic.Pointer[func(Neighbour, []byte)]
 
 	// mu is taken before a session's.
 	mu        sync.Mutex
@@ -106,7 +111,7 @@ func NewNode(s *settings.Settings, l *ledger.Ledger, log logging.Func, interface
 	host, _ := os.Hostname() // messages fall back on the address
 	n := &Node{
 		settings: s, ledger: l, log: log, interfaces: interfaces,
-		self:     Peer{Key: NewToken(), Host: host, PID: uint32(os.Getpid())},
+		self:     Peer{Key: NewToken(), Host: host, PID: uint32(os.Getpid()), Rank: int32(identity.Rank(settings.Getenv))},
 		services: map[Token]Service{}, sessions: map[sessionID]*session{}, dialled: map[Token]*session{},
 		processes: map[Token]*process{}, departed: map[Token]struct{}{}, patrolled: map[*watch]struct{}{}, deaf: map[*sock.Listener]error{},
 		tied: map[int]uint16{},

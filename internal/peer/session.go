@@ -183,6 +183,8 @@ func (s *session) dispatch(f frame) (then func(), err error) {
 		}, nil
 	case f.kind == frameExit:
 		return s.process.expectExit, nil
+	case f.kind == frameQuery:
+		return s.passQuery(f.body), nil
 	case f.kind == frameTrouble:
 		var n Notice
 		if err := wire.Decode(f.body, &n); err != nil {

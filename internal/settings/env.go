@@ -69,6 +69,9 @@ func ProcessEnv() Env {
 	return env
 }
 
+// Getenv returns a variable as the host process sees it now.
+func Getenv(name string) string { return getenv(nil, name) }
+
 func getenv(plugin *C.struct_keel_env_plugin, name string) string {
 	cname := C.CString(name)
 	defer C.free(unsafe.Pointer(cname))

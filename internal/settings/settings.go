@@ -62,6 +62,7 @@ type Settings struct {
 	Truncate        bool
 	Stat            bool
 	StuckAfter      time.Duration
+	DumpDir         string
 	Sysfs           string
 	// CollNet and GINType say what the job asks of NCCL itself.
 	CollNet bool

@@ -32,6 +32,7 @@ func (s *Settings) table() []Variable {
 		{"NCCL_KEEL_TRUNCATE", "0", "1 cuts a send on verbs down to the size of its receive, as NCCL's own transport does. 0 makes it an error, since it usually means that ranks disagree. The sending end's value applies.", ownFlag(&s.Truncate)},
 		{"NCCL_KEEL_STAT", "1", "Answers `keel stat` on a local socket that only the same user and root may read.", ownFlag(&s.Stat)},
 		{"NCCL_KEEL_STUCK_AFTER", "120", "A connection whose oldest request has been pending this long logs one warning. 0 turns that off.", seconds(&s.StuckAfter, 0)},
+		{"NCCL_KEEL_DUMP_DIR", "", "An existing directory, into which each process writes its recent events at its first error and at an abort, for `keel report`.", text(&s.DumpDir, "a path")},
 
 		{"NCCL_IB_DISABLE", "0", "1 makes Keel use TCP.", flag(&ib.Disable)},
 		{"NCCL_IB_HCA", "", "The ports to use. Names match by prefix; a leading `=` matches exactly and `^` excludes.", filter(&ib.HCA, "[^][=]name[:port[:rail[:plane]]],...", 1, 32)},

@@ -18,6 +18,8 @@ type Status struct {
 	Quiet time.Duration
 	// InFlight says that sent bytes are unacknowledged, and Queued that any are, sent or not.
 	InFlight, Queued bool
+	// Busy says that more is on its way than a delayed acknowledgement explains.
+	Busy bool
 	// Retries counts the retransmissions, or the keepalives and window probes, that are unanswered.
 	Retries int
 }
@@ -41,6 +43,7 @@ func (f FD) Status() Status {
 		Quiet:    time.Duration(min(info.Last_ack_recv, info.Last_data_recv)) * time.Millisecond,
 		InFlight: info.Unacked > 0,
 		Queued:   info.Unacked > 0 || info.Notsent_bytes > 0,
+		Busy:     info.Unacked > 2 || info.Unacked > 0 && (info.Notsent_bytes > 0 || info.Retransmits > 0),
 		Retries:  int(max(info.Retransmits, info.Probes)),
 	}
 	// A reset empties the queue, but leaves its length.

@@ -3,48 +3,38 @@ package stat
 import (
 	"cmp"
 	"context"
-	"encoding/json"
-	"math/rand/v2"
-	"os"
+	"crypto/rand"
+	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"go.uber.org/atomic"
 
-	"keel/internal/clock"
+	"keel/internal/gather"
+	"keel/internal/identity"
+	"keel/internal/journal"
 	"keel/internal/ledger"
 	"keel/internal/logging"
+	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/sock"
 	"keel/internal/task"
 	"keel/internal/version"
 )
 
-const (
-	samplePeriod = 2 * time.Second
-	replyTimeout = 2 * time.Second
-)
+// incarnation tells this process from one in another container that has the same name and number.
+var incarnation = sync.OnceValue(rand.Text)
 
-// Source lists the flows of a connection or context.
+// Source lists the flows of a connection or context. It takes no owner word.
 type Source func() []Flow
 
-type source struct {
-	flows  Source
-	waits  map[int]wait // by rank
-	warned bool
-}
-
-// wait is when a flow's oldest request was first seen.
-type wait struct {
-	finished uint64
-	since    time.Time
-}
-
-// Monitor samples an instance's flows.
+// Monitor samples an instance's flows, and answers for them.
 type Monitor struct {
 	Errors, Recoveries atomic.Uint64
 
+	self      identity.Process
 	settings  *settings.Settings
 	transport settings.Transport
 	ledger    *ledger.Ledger
@@ -52,31 +42,34 @@ type Monitor struct {
 	tasks     task.Group
 	cancel    context.CancelFunc
 	listener  *sock.Listener
+	relay     *gather.Relay
+	// watched wakes the sampler when watchedUntil has changed.
+	watched task.Signal
 
-	mu      sync.Mutex
-	sources map[uint64]*source
-	nextID  uint64
+	// mu is taken before an owner word.
+	mu                                   sync.Mutex
+	sources                              map[uint64]*source
+	nextID                               uint64
+	times                                Times
+	waits                                map[party]*peerWait
+	flowCount                            int
+	lastSample, lastActive, watchedUntil time.Time
 }
 
 // Start returns a running monitor. A job goes on without its socket if need be.
-func Start(s *settings.Settings, t settings.Transport, l *ledger.Ledger, log logging.Func) *Monitor {
+func Start(s *settings.Settings, t settings.Transport, l *ledger.Ledger, log logging.Func, node *peer.Node) *Monitor {
 	ctx, cancel := context.WithCancel(context.Background())
-	m := &Monitor{settings: s, transport: t, ledger: l, log: log, cancel: cancel, sources: map[uint64]*source{}}
+	m := &Monitor{
+		self: node.Self().Identity(), settings: s, transport: t, ledger: l, log: log, cancel: cancel, watched: task.NewSignal(),
+		sources: map[uint64]*source{}, waits: map[party]*peerWait{}, lastSample: time.Now(),
+	}
 	m.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
+	m.joinQueries(node)
 	if s.Stat {
-		var err error
-		if m.listener, err = sock.ListenLocal(l, Socket{os.Geteuid(), os.Getpid(), rand.Uint32()}.String()); err != nil {
-			log.Warnf("keel stat will not see this process: %v", err)
-		} else {
-			m.tasks.Go(func() { m.serve(ctx) })
-		}
+		m.listen(ctx)
 	}
 	if s.Stat || s.StuckAfter > 0 {
-		m.tasks.Go(func() {
-			for task.Sleep(ctx, clock.OnBeat(min(samplePeriod, cmp.Or(s.StuckAfter/2, samplePeriod)))) == nil {
-				m.sample(func(Flow) {})
-			}
-		})
+		m.tasks.Go(func() { m.runSampler(ctx) })
 	}
 	return m
 }
@@ -87,7 +80,7 @@ func (m *Monitor) Track(flows Source) (stop func()) {
 	defer m.mu.Unlock()
 	m.nextID++
 	id := m.nextID
-	m.sources[id] = &source{flows: flows}
+	m.sources[id] = &source{flows: flows, seen: map[flowKey]*history{}}
 	return func() {
 		m.mu.Lock()
 		defer m.mu.Unlock()
@@ -95,70 +88,67 @@ func (m *Monitor) Track(flows Source) (stop func()) {
 	}
 }
 
-func (m *Monitor) sample(each func(Flow)) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	now := time.Now()
-	for id, s := range m.sources {
-		before := s.waits
-		s.waits = nil
-		for _, f := range s.flows() {
-			if f.ID = id; f.Pending > 0 && f.Error == "" {
-				m.age(s, &f, before[f.Rank], now)
-			}
-			each(f)
-		}
-	}
-}
-
-func (m *Monitor) age(s *source, f *Flow, w wait, now time.Time) {
-	if w.since.IsZero() || w.finished != f.Finished {
-		w = wait{f.Finished, now}
-	}
-	if s.waits == nil {
-		s.waits = map[int]wait{}
-	}
-	s.waits[f.Rank] = w
-	age := now.Sub(w.since)
-	if f.OldestSeconds = age.Seconds(); !s.warned && m.settings.StuckAfter > 0 && age >= m.settings.StuckAfter {
-		s.warned = true
-		m.log.Warnf("a %s request has been pending for %s with %s (%s to %s, %s); if the job is stuck, see what that process is waiting for with keel stat",
-			f.Kind, age.Round(100*time.Millisecond), f.Peer, f.NIC, f.PeerNIC, f.State)
+// blank returns a report without any counter.
+func (m *Monitor) blank() Report {
+	return Report{
+		Release: version.Release, Host: m.self.Host, PID: m.self.PID, Transport: m.transport.String(),
+		Self: m.self, Incarnation: incarnation(), Flows: []Flow{}, Waits: []Wait{},
 	}
 }
 
 // Report samples now.
 func (m *Monitor) Report() Report {
-	host, _ := os.Hostname() // it is only a label
-	r := Report{version.Release, host, os.Getpid(), m.transport.String(), m.ledger.Held(), m.Errors.Load(), m.Recoveries.Load(), []Flow{}}
+	r := m.blank()
+	r.Ledger = m.ledger.Held()
+	r.Errors = m.Errors.Load()
+	r.Recoveries = m.Recoveries.Load()
 	m.sample(func(f Flow) {
-		if r.Flows = append(r.Flows, f); f.Pending > 0 {
+		f.InTransit = nil
+		r.Flows = append(r.Flows, f)
+		if f.Pending > 0 && f.Kind != Signal {
 			r.Ledger[ledger.Request.String()] += int64(f.Pending)
 		}
 	})
-	slices.SortFunc(r.Flows, func(a, b Flow) int { return cmp.Or(cmp.Compare(a.ID, b.ID), cmp.Compare(a.Rank, b.Rank)) })
+	m.mu.Lock()
+	r.Times = m.times
+	for _, w := range m.waits {
+		r.Waits = append(r.Waits, w.Wait)
+	}
+	m.mu.Unlock()
+	slices.SortFunc(r.Flows, func(a, b Flow) int {
+		return cmp.Or(cmp.Compare(a.ID, b.ID), cmp.Compare(a.Rank, b.Rank), cmp.Compare(a.Kind, b.Kind))
+	})
 	return r
 }
 
-func (m *Monitor) serve(ctx context.Context) {
-	for ctx.Err() == nil {
-		c, err := m.listener.Accept()
-		if err != nil {
-			_ = task.Sleep(ctx, samplePeriod)
-			continue
+// Waiting returns an event for each peer with which a request is pending, the longest wait first.
+// It takes no owner word, so the holder of one may wait for it.
+func (m *Monitor) Waiting() []journal.Event {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	byPeer := map[party]journal.Event{}
+	for _, s := range m.sources {
+		for _, f := range s.flows() {
+			var age time.Duration
+			if h := s.seen[flowKey{f.Rank, f.Kind}]; h != nil && !h.since.IsZero() && h.finished == f.Finished {
+				age = time.Since(h.since).Round(time.Millisecond)
+			}
+			if e, known := byPeer[f.party()]; f.Pending > 0 && (!known || age.Seconds() > e.Seconds) {
+				byPeer[f.party()] = journal.Event{
+					Kind: journal.Waiting, Peer: f.Process, NIC: f.NIC, PeerNIC: f.PeerNIC, Seconds: age.Seconds(),
+					Text: fmt.Sprintf("a %s request is pending with %s", f.Kind, f.Peer),
+				}
+			}
 		}
-		// A reader that is refused or too slow sees a report that is cut short.
-		if uid, err := c.PeerUser(); err == nil && MayRead(uid, os.Geteuid()) && c.SetDeadline(time.Now().Add(replyTimeout)) == nil {
-			text, _ := json.Marshal(m.Report())
-			_ = c.Until(ctx, func() error { return c.WriteAll(text) })
-		}
-		_ = c.Close()
 	}
+	return slices.SortedFunc(maps.Values(byPeer), func(a, b journal.Event) int { return cmp.Compare(b.Seconds, a.Seconds) })
 }
 
 // Close stops the monitor.
 func (m *Monitor) Close() (err error) {
-	if m.cancel(); m.listener != nil {
+	m.cancel()
+	m.relay.Close()
+	if m.listener != nil {
 		err = m.listener.Close()
 	}
 	m.tasks.Wait()

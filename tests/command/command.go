@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
@@ -154,6 +155,40 @@ func (p *Process) Decode(into any) {
 	}
 }
 
+// Finding is a line with which keel stat ends.
+type Finding struct {
+	Kind, Host, Text string
+	Rank, PID        int
+}
+
+// Findings reads those in the output of keel stat --json.
+func (p *Process) Findings() []Finding {
+	p.t.Helper()
+	var view struct{ Attention []Finding }
+	p.Decode(&view)
+	return view.Attention
+}
+
+// FirstCause is what keel report ends with.
+type FirstCause struct {
+	Kind    string
+	Dumped  bool
+	Process struct {
+		Host      string
+		Rank, PID int
+	}
+}
+
+// Report runs keel report on a directory.
+func Report(t *testing.T, dir string) (FirstCause, *Process) {
+	t.Helper()
+	var report struct {
+		FirstCause FirstCause `json:"first_cause"`
+	}
+	Program(t, nil, Keel(t), "report", "--json", dir).Exits(0).Decode(&report)
+	return report.FirstCause, Program(t, nil, Keel(t), "report", dir).Exits(0)
+}
+
 func (p *Process) String() string { return fmt.Sprintf("%q:\n%s%s", p.Args, &p.Out, &p.Err) }
 
 // Eventually waits for done, and shows state if that takes too long.
@@ -166,15 +201,21 @@ func Eventually(t *testing.T, state fmt.Stringer, done func() bool) {
 	}
 }
 
-// FreePort returns a port of loopback that nothing listens on.
-func FreePort(t *testing.T) int {
+// FreePort returns a port of loopback that nothing listens on. It lies below those that
+// the kernel hands out, one of which any dial could take before the caller has used it.
+func FreePort(t *testing.T) (port int) {
 	t.Helper()
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
+	var err error
+	for range 100 {
+		port = 10000 + rand.IntN(10000)
+		var l net.Listener
+		if l, err = net.Listen("tcp", fmt.Sprint("127.0.0.1:", port)); err == nil {
+			_ = l.Close()
+			return port
+		}
 	}
-	defer l.Close()
-	return l.Addr().(*net.TCPAddr).Port
+	t.Fatal(err)
+	return 0
 }
 
 // Ranks prepares n processes of one job on loopback.

@@ -19,6 +19,7 @@ import (
 
 	"keel/internal/core"
 	"keel/internal/errs"
+	"keel/internal/identity"
 	"keel/internal/task"
 	"keel/verbs"
 )
@@ -30,6 +31,8 @@ type Group interface {
 	Err() error
 	// Fail ends the group, unless it has ended, and returns its first failure.
 	Fail(culprit int, err error) error
+	// Process names a rank's. It takes no lock.
+	Process(rank int) identity.Process
 }
 
 // Collectives are the calls that set-up makes on all ranks at once. In each, a rank also says how its

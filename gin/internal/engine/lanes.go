@@ -127,6 +127,7 @@ func (l *Lanes) build(stride int) (err error) {
 		}
 	}
 	l.Data.Anchor().Name = func() string { return "one-sided traffic of " + e.Group.String() }
+	l.Data.Anchor().Record = l.recordError
 	if l.transport, err = e.Domain.NewContext(&l.Spec); err != nil {
 		return err
 	}
@@ -182,7 +183,7 @@ func (l *Lanes) Close() error {
 // flows reports the peers that have had traffic. It reads counters, so a post never waits for it.
 func (l *Lanes) flows() (flows []stat.Flow) {
 	for peer := range l.Ranks {
-		f := stat.Flow{Kind: "one-sided", Rank: peer, State: "ok"}
+		f := stat.Flow{Kind: "one-sided", Rank: peer, Device: l.Device.Name, State: "ok"}
 		for index := range l.Indices {
 			lane := l.Lane(index, peer)
 			tally := lane.Tally()
@@ -191,12 +192,14 @@ func (l *Lanes) flows() (flows []stat.Flow) {
 			f.Finished += tally.Finished
 			if lane.Failed() {
 				f.State = "failed"
-				f.Error = l.Data.Cause(l.Position(index, peer)).Error()
+				err := l.Data.Cause(l.Position(index, peer))
+				f.Error, f.Cause = err.Error(), causeOf(err)
 			}
 		}
 		if f.Requests > 0 || f.Error != "" {
 			f.Pending = f.Requests - f.Finished
 			f.Peer = fmt.Sprintf("rank %d", peer)
+			f.Process = l.engine.Group.Process(peer)
 			f.NIC, f.PeerNIC = l.transport.Route(peer)
 			if r, ok := l.transport.(Recovering); ok && f.Error == "" {
 				f.State, f.Recoveries = r.Recovery(peer)
@@ -204,5 +207,5 @@ func (l *Lanes) flows() (flows []stat.Flow) {
 			flows = append(flows, f)
 		}
 	}
-	return flows
+	return l.appendSignalFlow(l.appendTargetFlows(flows))
 }

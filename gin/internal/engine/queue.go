@@ -56,6 +56,8 @@ type Queue struct {
 	waiters   atomic.Int32
 	operating atomic.Bool
 	protocol  atomic.Pointer[Protocol]
+	// signalWaits counts the waits for a signal that have begun, and signalsSeen those that have ended.
+	signalWaits, signalsSeen atomic.Uint64
 	// closed is set with the lock.
 	closed atomic.Bool
 

@@ -33,7 +33,8 @@ type Context struct {
 	links []*link // by peer; nil if it is none
 	busy  []*link
 
-	shunned []bool // by peer; the domain's lock guards it
+	shunned []bool  // by peer; the domain's lock guards it
+	served  []tally // by peer
 
 	attendance attendance
 	// serving counts the targets' goroutines.
@@ -47,6 +48,7 @@ type Context struct {
 // NewContext implements [engine.Domain].
 func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
 	c := &Context{Spec: s, domain: d, links: make([]*link, s.Ranks), shunned: make([]bool, s.Ranks), targets: map[uint64]*target{}}
+	c.served = make([]tally, s.Ranks)
 	c.tasks = task.Group{Ledger: s.Ledger, Panicked: c.panicked}
 	c.offer, err = s.Streams.Offer(s.Device.Members, c.arrive)
 	if err != nil {

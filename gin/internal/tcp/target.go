@@ -53,6 +53,8 @@ type target struct {
 	phase phase
 	// done counts the operations that are applied and not acknowledged.
 	done uint64
+	// doneBytes is the data of those.
+	doneBytes uint64
 	// lent says that the stream may repeat a get's data from its window.
 	lent bool
 	// err is why the target applies no more.
@@ -170,6 +172,7 @@ func (t *target) begin() error {
 		}
 		t.acknowledge()
 		t.reply(reply{replyData, t.size}, sock.Span{Addr: t.at, Size: t.size})
+		t.context.served[t.origin].add(t.size, 1)
 		t.phase = sendingData
 		t.lent = t.lent || t.size >= stream.LeastLoan
 	case t.kind == datapath.Get, t.kind == datapath.Put:
@@ -195,6 +198,7 @@ func (t *target) land() {
 		cmem.Add(t.signalAt, t.value)
 	}
 	t.done++
+	t.doneBytes += t.size
 	t.phase = betweenRequests
 }
 
@@ -218,8 +222,22 @@ func (t *target) guarded(f func()) error {
 func (t *target) acknowledge() {
 	if t.done > 0 {
 		t.reply(reply{replyDone, t.done}, sock.Span{})
-		t.done = 0
+		t.context.served[t.origin].add(t.doneBytes, t.done)
+		t.done, t.doneBytes = 0, 0
 	}
 }
 
 func (t *target) reply(r reply, data sock.Span) { t.stream.Out.Add(cmem.BytesOf(&r), data) }
+
+// tally is what the targets of one origin have served. It changes once for each reply.
+type tally struct{ bytes, operations atomic.Uint64 }
+
+func (t *tally) add(bytes, operations uint64) {
+	t.bytes.Add(bytes)
+	t.operations.Add(operations)
+}
+
+// Served implements [engine.Counting].
+func (c *Context) Served(peer int) (bytes, operations uint64) {
+	return c.served[peer].bytes.Load(), c.served[peer].operations.Load()
+}

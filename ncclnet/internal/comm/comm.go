@@ -16,9 +16,9 @@ import (
 	"keel/internal/core"
 	"keel/internal/datapath"
 	"keel/internal/errs"
+	"keel/internal/journal"
 	"keel/internal/mem"
 	"keel/internal/peer"
-	"keel/internal/stat"
 	"keel/internal/task"
 )
 
@@ -42,6 +42,8 @@ type Transport interface {
 type Route struct {
 	NIC, PeerNIC, State string
 	Recoveries          uint64
+	// InTransit is as in [stat.Flow].
+	InTransit func() bool
 }
 
 // Comm is what both ends and both transports have. Its creator closes it.
@@ -83,6 +85,7 @@ func New(in *core.Instance, d *core.Device, kind datapath.Kind, ch *peer.Channel
 	c.Tasks = task.Group{Ledger: in.Ledger, Panicked: c.Fail}
 	c.Route.Store(&Route{NIC: d.Name, State: "connecting"})
 	c.anchor.Name = c.String
+	c.anchor.Record = c.recordError
 	return c, nil
 }
 
@@ -150,7 +153,11 @@ func (c *Comm) Locked(f func()) {
 }
 
 // Ready says that the connection may be handed to its user.
-func (c *Comm) Ready() { c.ready.Store(true) }
+func (c *Comm) Ready() {
+	if !c.ready.Swap(true) {
+		c.record(journal.Connected, "", "connected")
+	}
+}
 
 // Connected reports whether the connection may be handed to its user. One that
 // failed after it was ready is handed over, and fails on use.
@@ -185,14 +192,14 @@ func (c *Comm) Abort(err error) {
 		return
 	}
 	err = cmp.Or(err, errAborted)
-	c.Fail(err)
+	c.Fail(abortError{err})
 	c.farewell(c.anchor.Cause())
 	c.Locked(func() { c.abort(err) })
 }
 
 // abort needs the owner word.
 func (c *Comm) abort(err error) {
-	c.Fail(err)
+	c.Fail(abortError{err})
 	c.transport.Halt(true)
 }
 
@@ -229,6 +236,7 @@ var ErrUnexpected = errors.New("it was not expected")
 
 // Close releases the connection at any stage, without waiting for the peer.
 func (c *Comm) Close() error {
+	c.recordClosing()
 	c.closed.Store(true)
 	c.untrack()
 	c.unwatch()
@@ -245,26 +253,4 @@ func (c *Comm) Close() error {
 	}
 	c.Data.Free(c.Ledger)
 	return err
-}
-
-func (c *Comm) flows() []stat.Flow {
-	route, g := c.Route.Load(), c.Data
-	done := g.Done()
-	f := stat.Flow{
-		Kind: "send", Peer: c.Channel.Peer().String(), Rank: -1, NIC: route.NIC, PeerNIC: route.PeerNIC, State: route.State, Recoveries: route.Recoveries,
-		Bytes: g.Bytes(), Requests: g.Taken(), Pending: uint64(g.Posted() - done), Finished: uint64(done),
-	}
-	if c.Kind == datapath.Receive {
-		f.Kind = "receive"
-	}
-	ending := c.Channel.Ended()
-	switch err := c.anchor.Cause(); {
-	case ending != nil && ending.Orderly && f.Pending == 0:
-		f.State = "closed"
-	case err != nil:
-		f.State, f.Error = "failed", err.Error()
-	case c.Channel.Quiet() > 0:
-		f.State = "suspect"
-	}
-	return []stat.Flow{f}
 }

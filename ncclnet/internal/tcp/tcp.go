@@ -142,14 +142,23 @@ func (e *end) forget(l label, err error) {
 // publish tells keel stat which interfaces the streams really use. It needs the owner word.
 func (e *end) publish() {
 	var reports []stream.Report
+	var streams []*stream.Stream
 	for l, s := range e.streams {
+		streams = append(streams, s)
 		r := s.Report()
 		// A receiver cannot tell an extra stream that has broken from one that is being retired.
 		r.Recovering = r.Recovering && (l == mainLabel || e.Kind == datapath.Send)
 		reports = append(reports, r)
 	}
 	all := stream.Combine(reports)
-	e.Route.Store(&comm.Route{NIC: all.NIC, PeerNIC: all.PeerNIC, State: all.State(), Recoveries: all.Recoveries + e.recovered})
+	inTransit := func() bool { return slices.ContainsFunc(streams, busy) }
+	e.Route.Store(&comm.Route{NIC: all.NIC, PeerNIC: all.PeerNIC, State: all.State(), Recoveries: all.Recoveries + e.recovered, InTransit: inTransit})
+}
+
+// busy asks the kernel, since a send is pending for a slow receiver, and may finish before a slow link has carried it.
+func busy(s *stream.Stream) bool {
+	status, _ := s.Status()
+	return status.Busy
 }
 
 // explained reports whether a stream's error needs no word from the peer: it is this host's fault, or a verdict.
@@ -166,7 +175,7 @@ func (e *end) broke(err error) {
 	case explained(err):
 		e.awaitReason(err)
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
-		e.awaitReason(errs.Remote.Errorf("the peer closed its TCP stream; it has exited or aborted, see its log"))
+		e.awaitReason(comm.ErrStreamClosed)
 	default:
 		e.awaitReason(errs.Remote.Errorf("its TCP stream to %s failed: %w; see the peer's log, and check the network", e.Route.Load().PeerNIC, err))
 	}

@@ -25,7 +25,7 @@ type host struct {
 }
 
 func newHost(t *testing.T, name string) host {
-	p := command.Program(t, nil, "unshare", "--net", "--uts", "sh", "-ec", `hostname "$0"; ip link set lo up; echo ready; exec sleep 120`, name)
+	p := command.Program(t, nil, "unshare", "--net", "--uts", "sh", "-ec", `hostname "$0"; ip link set lo up; echo ready; exec sleep 600`, name)
 	return host{t, fmt.Sprint(p.Await("ready").Process.Pid)}
 }
 
@@ -40,16 +40,18 @@ func (h host) ip(format string, args ...any) {
 	p.Exits(0)
 }
 
-// cluster is three hosts, whose rail0 and rail1 each lead to a bridge in the switch.
+// cluster is some hosts, whose rail0 and rail1 each lead to a bridge in the switch.
 type cluster struct {
 	host
 	nodes []host
 }
 
-func newCluster(t *testing.T) cluster {
+func newCluster(t *testing.T) cluster { return newClusterOf(t, 3) }
+
+func newClusterOf(t *testing.T, hosts int) cluster {
 	c := cluster{host: newHost(t, "switch")}
 	c.ip("link add net0 up type bridge; link add net1 up type bridge")
-	for i := range 3 {
+	for i := range hosts {
 		node := newHost(t, fmt.Sprint("node", i))
 		for rail := range 2 {
 			c.ip("link add n%dr%d master net%[2]d up type veth peer name rail%[2]d netns %s", i, rail, node.pid)

@@ -1,4 +1,4 @@
-// The scenarios in which the last rank dies, and the others go on.
+// The scenarios in which a rank fails: mostly the last one dies, and the others go on.
 #include <csignal>
 #include <thread>
 
@@ -66,6 +66,25 @@ void shrink(const Rank &rank) {
   comm.abort();
   runRound(smaller, 1);
   smaller.destroy();
+}
+
+// A training loop, steered by files in the meeting directory. "delay.N" has the milliseconds that rank N spends in its
+// own code before each step, and while "hang.N" exists it stays there. "abort" is the watchdog. Until that
+// comes, a rank that has met an error stays as it is, so that it can be looked at.
+void steps(const Rank &rank) {
+  using std::chrono::milliseconds;
+  std::string own = "." + std::to_string(rank.number);
+  Communicator comm = connected(rank);
+  Trial step(comm, Operation::named(textOption("op", "allreduce")), option("elements", 1 << 18), 0);
+  rank.post("running" + own);
+  for (ncclResult_t result = ncclSuccess; result == ncclSuccess;) {
+    std::this_thread::sleep_for(milliseconds(option("compute_ms", 0) + atoi(rank.look("delay" + own).value_or("0").c_str())));
+    while (rank.look("hang" + own)) std::this_thread::sleep_for(milliseconds(10));
+    result = step.launch();
+    if (result == ncclSuccess) result = comm.wait([&rank] { return rank.look("abort").has_value(); });
+  }
+  rank.await("abort");
+  comm.abort();
 }
 
 }  // namespace job

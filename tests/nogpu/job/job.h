@@ -141,6 +141,7 @@ void reportSimulatedNIC();
 
 // The scenarios, which main.cc describes.
 void collectives(const Rank &rank);
+void steps(const Rank &rank);
 void driven(const Rank &rank);
 void lives(const Rank &rank);
 void killed(const Rank &rank);

@@ -30,6 +30,7 @@ constexpr Scenario scenarios[] = {
     {"lives", lives, "init, split, destroy, a second life that is aborted, and a third"},
     {"killed", killed, "the last rank dies in an alltoall; the others abort, and go on without it"},
     {"shrink", shrink, "the last rank dies; the others call ncclCommShrink"},
+    {"steps", steps, "op= of elements= after compute_ms=, for ever; files in meet= delay or hang a rank, or abort all"},
     {"flaps", flaps, "collectives while the simulated ports go down in turn, flaps= times for down_ms="},
     {"port-event", portEvent, "collectives before and after the first simulated port goes down for good"},
     {"rma", hostRMA, "ncclPutSignal, ncclSignal and ncclWaitSignal"},

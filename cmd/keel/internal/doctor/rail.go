@@ -58,7 +58,7 @@ func openRails(h *host, env settings.Env, timeout time.Duration) *rails {
 	for _, p := range h.rails() {
 		r := &rail{timeout: timeout}
 		rs.all = append(rs.all, r)
-		alone := with(env, p.alone[0], p.alone[1], "NCCL_KEEL_TRANSPORT", h.Transport, "NCCL_KEEL_RECOVERY_TIMEOUT", "0", "NCCL_KEEL_SETUP_TIMEOUT", "0")
+		alone := with(env, p.alone[0], p.alone[1], "NCCL_KEEL_TRANSPORT", h.Transport, "NCCL_KEEL_RECOVERY_TIMEOUT", "0", "NCCL_KEEL_SETUP_TIMEOUT", "0", "NCCL_KEEL_DUMP_DIR", "")
 		r.err = r.open(alone, &rs.undo)
 		if r.err == nil {
 			servers.Go(func() { r.serve(ctx, &servers) })

@@ -35,7 +35,7 @@ const (
 // styles gives each word of status one colour in every table.
 var styles = map[string]string{
 	"ok": green, "chosen": green, "rejected": faint, "closed": faint,
-	"warning": yellow, "idle": yellow, "suspect": yellow, "recovering": yellow, "rerouted": yellow,
+	"warning": yellow, "idle": yellow, "slow": yellow, "suspect": yellow, "recovering": yellow, "rerouted": yellow,
 	"error": red, "silent": red, "failed": red, "FAIL": red,
 }
 
@@ -121,6 +121,11 @@ func (o *Output) paint(style, text string) string {
 // Linef prints a line of results.
 func (o *Output) Linef(format string, args ...any) {
 	o.write(os.Stdout, visible(fmt.Sprintf(format, args...))+"\n", false)
+}
+
+// Findingf prints a line that starts with a word of status.
+func (o *Output) Findingf(word, format string, args ...any) {
+	o.write(os.Stdout, o.paint(styles[word], word)+" "+visible(fmt.Sprintf(format, args...))+"\n", false)
 }
 
 // Headingf begins a section.

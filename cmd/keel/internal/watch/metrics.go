@@ -14,6 +14,8 @@ import (
 	"github.com/prometheus/common/expfmt"
 
 	"keel/cmd/keel/internal/ui"
+	"keel/internal/identity"
+	"keel/internal/stat"
 )
 
 // Counters are by flow: a sum over flows would fall whenever one of them closes.
@@ -42,6 +44,20 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 	emit("info", "The release and transport of the instance.", gauge, 1, []string{"release", "transport"}, r.Release, r.Transport)
 	emit("errors_total", "Connections that have failed.", counter, float64(r.Errors), nil)
 	emit("recoveries_total", "Recoveries of connections, closed ones included.", counter, float64(r.Recoveries), nil)
+	emit("wait_seconds_total", "Time in which any request was pending or any data on its way, by sampling.", counter, r.WaitSeconds, nil)
+	// The instances of a peer's process share its name.
+	waited := map[[2]string]float64{}
+	for _, w := range r.Waits {
+		rank := w.Process.Rank
+		if w.Process.ID == "" {
+			rank = identity.NoRank
+		}
+		peer := [2]string{w.Peer, strconv.Itoa(rank)}
+		waited[peer] = max(waited[peer], w.Seconds)
+	}
+	for peer, seconds := range waited {
+		emit("peer_wait_seconds_total", "Time in which a request was pending with the peer, by sampling.", counter, seconds, []string{"peer", "peer_rank"}, peer[:]...)
+	}
 	for kind, n := range r.Ledger {
 		emit("resources", "What the instance holds, by its ledger.", gauge, float64(n), []string{"resource"}, kind)
 	}
@@ -53,6 +69,12 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 		emit("flow_pending_requests", "Requests that have not finished.", gauge, float64(f.Pending), flowLabels, values...)
 		emit("flow_oldest_request_seconds", "The least age of the oldest pending request.", gauge, f.OldestSeconds, flowLabels, values...)
 		emit("flow_state", "1 for the state that the flow is in.", gauge, 1, slices.Concat(flowLabels, []string{"state"}), append(values, f.State)...)
+		if f.Kind == stat.Send || f.Kind == stat.OneSided {
+			emit("flow_transit_seconds_total", "Time in which data was on its way, by sampling. Flows on one route do not count the same time.", counter, f.TransitSeconds, flowLabels, values...)
+		}
+		for _, port := range leftPorts(f.State, f.Device, f.NIC) {
+			emit("flow_port_out_of_use", "1 for each port of the flow's own device that a spare stands in for.", gauge, 1, slices.Concat(flowLabels, []string{"port"}), append(values, port)...)
+		}
 	}
 }
 
@@ -61,7 +83,7 @@ func (*instance) Describe(chan<- *prometheus.Desc) {}
 
 // writeMetrics succeeds without any instance, since a host between jobs is no fault.
 func (c *Command) writeMetrics(ctx context.Context, w io.Writer) error {
-	all, err := c.sample(ctx)
+	all, err := c.sample(ctx, stat.Request{})
 	if err != nil {
 		return err
 	}

@@ -3,10 +3,10 @@ package watch
 import (
 	"cmp"
 	"fmt"
-	"os"
 	"slices"
 	"time"
 
+	"keel/internal/identity"
 	"keel/internal/peer"
 	"keel/internal/stat"
 )
@@ -15,120 +15,138 @@ type view struct {
 	Time      time.Time  `json:"time"`
 	Processes []*process `json:"processes"`
 	Verdicts  []verdict  `json:"attention"`
+
+	// job says that it is of a whole job, and not of this host.
+	job  bool
+	byID map[identity.ID]*process
+	// byName has nil for a name that two containers share.
+	byName map[string]*process
 }
 
 // process sums up the instances in one process.
 type process struct {
-	PID        int              `json:"pid"`
-	Rank       int              `json:"rank"`
-	Host       string           `json:"host"`
-	Release    string           `json:"release"`
-	Transport  string           `json:"transport"`
-	Error      string           `json:"error,omitempty"`
-	Errors     uint64           `json:"errors"`
-	Recoveries uint64           `json:"recoveries"`
-	Ledger     map[string]int64 `json:"ledger"`
-	Links      []*link          `json:"links"`
+	PID       int    `json:"pid"`
+	Rank      int    `json:"rank"`
+	Host      string `json:"host"`
+	Release   string `json:"release"`
+	Transport string `json:"transport"`
+	// Error says why it has given no report, and Withheld that NCCL_KEEL_STAT=0 has left that empty.
+	Error    string `json:"error,omitempty"`
+	Withheld bool   `json:"withheld,omitempty"`
+	stat.Activity
+	Ledger map[string]int64 `json:"ledger"`
+	Links  []*link          `json:"links"`
 
-	// ownPID is what it calls itself to its peers. In a container that is not PID.
-	ownPID int
+	absence absence
+	// anonymous says that its ID is not known.
+	anonymous bool
+	// asked is the neighbours that did not answer its query, and unreached those whose hosts did not either.
+	asked, unreached []*process
 }
 
-type route struct {
-	Peer    string `json:"peer"`
-	Kind    string `json:"kind"`
-	NIC     string `json:"nic"`
-	PeerNIC string `json:"peer_nic"`
-	State   string `json:"state"`
-}
-
-// link sums up the flows that have the same route and state.
 type link struct {
-	route
-	// PeerRank is the launcher's, for a peer on this host, and otherwise -1.
-	PeerRank          int     `json:"peer_rank"`
-	Flows             int     `json:"flows"`
-	Bytes             uint64  `json:"bytes"`
-	BytesPerSecond    float64 `json:"bytes_per_second"`
-	RequestsPerSecond float64 `json:"requests_per_second"`
-	Pending           uint64  `json:"pending"`
-	OldestSeconds     float64 `json:"oldest_seconds"`
-	Recoveries        uint64  `json:"recoveries"`
-	Error             string  `json:"error,omitempty"`
+	stat.Link
+	// PeerRank is the launcher's, or -1.
+	PeerRank int `json:"peer_rank"`
 
-	// local is the peer, if it is among the processes shown.
-	local *process
+	// from is the process that has reported the link, and to its peer, if that is among those shown.
+	from, to *process
 }
 
-// compare returns the later sample, with rates since the earlier.
+func newView() *view {
+	return &view{Time: time.Now(), Processes: []*process{}, byID: map[identity.ID]*process{}, byName: map[string]*process{}}
+}
+
+// nameOf returns what a process's peers call it.
+func nameOf(p identity.Process) string { return peer.Peer{Host: p.Host, PID: uint32(p.PID)}.String() }
+
+func (v *view) addProcess(self identity.Process) *process {
+	p := &process{PID: self.PID, Rank: self.Rank, Host: self.Host, Ledger: map[string]int64{}, Links: []*link{}}
+	v.Processes = append(v.Processes, p)
+	if _, taken := v.byName[nameOf(self)]; taken {
+		v.byName[nameOf(self)] = nil
+	} else {
+		v.byName[nameOf(self)] = p
+	}
+	return p
+}
+
+// compare returns the later sample of this host, with rates since the earlier.
 func compare(before, now []*instance) *view {
-	v := &view{Time: time.Now(), Processes: []*process{}}
+	v := newView()
+	// In a container, a process's own number is not the one that is shown.
+	byPID := map[[2]int]*process{}
 	for _, in := range now {
-		i := slices.IndexFunc(v.Processes, func(p *process) bool { return p.PID == in.pid && p.ownPID == in.socket.PID })
-		if i < 0 {
-			i, v.Processes = len(v.Processes), append(v.Processes, &process{PID: in.pid, ownPID: in.socket.PID, Rank: in.rank, Ledger: map[string]int64{}, Links: []*link{}})
+		pids := [2]int{in.pid, in.socket.PID}
+		p := byPID[pids]
+		if p == nil {
+			p = v.addProcess(identity.Process{Host: cmp.Or(in.report.Host, in.host), PID: in.socket.PID, Rank: in.rank})
+			p.PID = in.pid
+			byPID[pids] = p
+		}
+		if in.err != nil {
+			p.absence, p.Error = stopped, in.err.Error()
+			continue
 		}
 		earlier := in
-		if j := slices.IndexFunc(before, func(b *instance) bool { return b.socket == in.socket && b.err == nil }); j >= 0 {
-			earlier = before[j]
+		if i := slices.IndexFunc(before, func(b *instance) bool { return b.socket == in.socket && b.err == nil }); i >= 0 {
+			earlier = before[i]
 		}
-		v.Processes[i].add(earlier, in)
+		v.addSummary(p, stat.Summarize(&earlier.report, &in.report, in.at.Sub(earlier.at)))
 	}
 	v.findPeers()
+	v.addTargets()
 	v.Verdicts = v.judge()
 	return v
 }
 
-// findPeers gives ranks to the peers on this host. NCCL tells a plugin none.
+// findPeers joins each link to the process at its other end.
 func (v *view) findPeers() {
-	here, _ := os.Hostname() // for a process that did not answer
-	byName := map[string]*process{}
-	for _, p := range v.Processes {
-		name := peer.Peer{Host: cmp.Or(p.Host, here), PID: uint32(p.ownPID)}.String()
-		if _, taken := byName[name]; taken {
-			p = nil // two containers share the name
-		}
-		byName[name] = p
-	}
 	for _, p := range v.Processes {
 		for _, l := range p.Links {
-			if l.local = byName[l.Peer]; l.local != nil {
-				l.PeerRank = l.local.Rank
+			l.to = v.byID[l.Process.ID]
+			// A process that is stopped, or of the first release, has given no ID.
+			if named := v.byName[cmp.Or(l.processName(), l.Peer)]; l.to == nil && named != nil && (named.absence != present || l.Process.ID == "") {
+				l.to = named
+			}
+			if l.to != nil {
+				l.PeerRank = l.to.Rank
+			} else if l.Process.ID != "" {
+				l.PeerRank = l.Process.Rank
 			}
 		}
 	}
 }
 
-func (p *process) add(earlier, in *instance) {
-	if in.err != nil {
-		p.Error = in.err.Error()
-		return
+// addSummary adds one of the process's instances.
+func (v *view) addSummary(p *process, s *stat.Summary) {
+	if s.Self.ID != "" {
+		v.byID[s.Self.ID] = p
 	}
-	r := &in.report
-	p.Host, p.Release, p.Transport, p.Errors, p.Recoveries = r.Host, r.Release, r.Transport, p.Errors+r.Errors, p.Recoveries+r.Recoveries
-	for kind, n := range r.Ledger {
+	p.Release, p.Transport, p.Withheld = s.Release, s.Transport, s.Withheld
+	p.Errors += s.Errors
+	p.Recoveries += s.Recoveries
+	p.Pending += s.Pending
+	p.SendRate += s.SendRate
+	p.ReceiveRate += s.ReceiveRate
+	p.OmittedLinks += s.OmittedLinks
+	p.Waiting = max(p.Waiting, s.Waiting)
+	p.Samples = max(p.Samples, s.Samples)
+	for kind, n := range s.Ledger {
 		p.Ledger[kind] += n
 	}
-	old := map[string]stat.Flow{}
-	for _, f := range earlier.report.Flows {
-		old[f.Name()] = f
-	}
-	links := map[route]*link{}
+	type route struct{ peer, kind, nic, peerNIC, state string }
+	routeOf := func(l *stat.Link) route { return route{l.Peer, l.Kind, l.NIC, l.PeerNIC, l.State} }
+	// Only links of different instances are joined: within one, those that look alike lead to different peers.
+	earlier := map[route]*link{}
 	for _, l := range p.Links {
-		links[l.route] = l
+		earlier[routeOf(&l.Link)] = l
 	}
-	for _, f := range r.Flows {
-		key := route{f.Peer, f.Kind, f.NIC, f.PeerNIC, f.State}
-		l := links[key]
-		if l == nil {
-			l = &link{route: key, PeerRank: -1}
-			links[key], p.Links = l, append(p.Links, l)
-		}
-		l.Flows, l.Bytes, l.Pending, l.Recoveries = l.Flows+1, l.Bytes+f.Bytes, l.Pending+f.Pending, l.Recoveries+f.Recoveries
-		l.OldestSeconds, l.Error = max(l.OldestSeconds, f.OldestSeconds), cmp.Or(l.Error, f.Error)
-		if was, seconds := old[f.Name()], in.at.Sub(earlier.at).Seconds(); seconds > 0 {
-			l.BytesPerSecond += float64(f.Bytes-min(was.Bytes, f.Bytes)) / seconds
-			l.RequestsPerSecond += float64(f.Requests-min(was.Requests, f.Requests)) / seconds
+	for _, l := range s.Links {
+		if same := earlier[routeOf(&l)]; same != nil {
+			same.add(&l)
+		} else {
+			p.Links = append(p.Links, &link{Link: l, PeerRank: identity.NoRank, from: p})
 		}
 	}
 	slices.SortStableFunc(p.Links, func(a, b *link) int {
@@ -136,6 +154,21 @@ func (p *process) add(earlier, in *instance) {
 	})
 }
 
+func (l *link) add(other *stat.Link) {
+	l.Flows += other.Flows
+	l.Bytes += other.Bytes
+	l.BytesPerSecond += other.BytesPerSecond
+	l.RequestsPerSecond += other.RequestsPerSecond
+	l.Pending += other.Pending
+	l.Recoveries += other.Recoveries
+	l.OldestSeconds = max(l.OldestSeconds, other.OldestSeconds)
+	l.Waited = max(l.Waited, other.Waited)
+	l.InTransit = max(l.InTransit, other.InTransit)
+	l.Error = cmp.Or(l.Error, other.Error)
+	l.Cause = cmp.Or(l.Cause, other.Cause)
+}
+
+// String names a process of this host.
 func (p *process) String() string {
 	if p.Rank < 0 {
 		return fmt.Sprintf("pid %d", p.PID)
@@ -143,12 +176,34 @@ func (p *process) String() string {
 	return fmt.Sprintf("rank %d (pid %d)", p.Rank, p.PID)
 }
 
-func (l *link) peer() string {
-	if l.local == nil {
-		return l.Peer
-	}
-	return l.local.String()
+// fullName names it among those of a job.
+func (p *process) fullName() string {
+	return identity.Process{Host: p.Host, PID: p.PID, Rank: p.Rank}.String()
 }
+
+// known reports whether the process's counters are.
+func (p *process) known() bool { return p != nil && p.absence == present && !p.Withheld }
+
+func (l *link) processName() string {
+	if l.Process.PID == 0 {
+		return ""
+	}
+	return nameOf(l.Process)
+}
+
+// peer names the other end, in the view of this host.
+func (l *link) peer() string {
+	switch {
+	case l.to != nil:
+		return l.to.String()
+	case l.twoSided() && l.PeerRank >= 0:
+		return fmt.Sprintf("%s (rank %d)", l.Peer, l.PeerRank)
+	}
+	return l.Peer
+}
+
+func (l *link) twoSided() bool { return l.Kind == stat.Send || l.Kind == stat.Receive }
+func (l *link) outgoing() bool { return l.Kind == stat.Send || l.Kind == stat.OneSided }
 
 func (l *link) age() time.Duration {
 	return time.Duration(l.OldestSeconds * float64(time.Second)).Round(100 * time.Millisecond)
