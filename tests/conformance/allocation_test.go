@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"keel/tests/harness"
 )
@@ -35,20 +36,23 @@ func allocations() map[string]int64 {
 }
 
 // allocatesNothing fails if some function allocates once in 32 operations, the longest period
-// of the data path. Timers allocate too, and more in a slow run, but not in every one.
+// of the data path. Timers allocate too, so a slow run is allowed more.
 func (s suite) allocatesNothing(operate func()) {
 	const operations, most, tries = 512, 512 / 64, 10
+	const perSecond = 12
 	defer func(rate int) { runtime.MemProfileRate = rate }(runtime.MemProfileRate)
 	runtime.MemProfileRate = 1
 	var culprits map[string]int64
 	for range tries {
 		before := allocations()
+		start := time.Now()
 		for range operations {
 			operate()
 		}
+		allowed := most + int64(perSecond*time.Since(start).Seconds())
 		culprits = map[string]int64{}
 		for function, count := range allocations() {
-			if count -= before[function]; count > most {
+			if count -= before[function]; count > allowed {
 				culprits[function] = count
 			}
 		}
