@@ -126,7 +126,7 @@ func (g *Group) startEngine(index int) error {
 	}
 	var domain engine.Domain = new(tcp.Domain)
 	if g.in.Fabric != nil {
-		domain = rdma.Domain{Instance: g.in, Device: device}
+		domain = rdma.NewDomain(g.in, device)
 	}
 	g.engine, err = engine.New(engine.Config{
 		Instance: g.in, Device: device, Domain: domain, Rank: g.rank, Size: g.size, Group: view{g},

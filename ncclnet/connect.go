@@ -14,6 +14,7 @@ import (
 	"keel/internal/peer"
 	"keel/internal/settings"
 	"keel/internal/wire"
+	"keel/internal/worker"
 	"keel/ncclnet/internal/comm"
 	"keel/ncclnet/internal/rdma"
 	"keel/ncclnet/internal/tcp"
@@ -80,7 +81,7 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 	}
 	first := opening{transport: n.in.Transport, label: o.Label}
 	if n.in.Fabric != nil {
-		first.request = *rdma.NewRequest(n.in, d, o.TrafficClass)
+		first.request = rdma.NewRequest(n.in, d, o.TrafficClass)
 	}
 	ch, err := n.in.Node.Open(h, &first)
 	if err != nil {
@@ -91,7 +92,7 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 		return nil, err
 	}
 	if n.in.Fabric != nil {
-		c.Start(rdma.NewSender(c, &first.request))
+		c.Start(rdma.NewSender(c, first.request, worker.ForThisThread()))
 	} else {
 		c.Start(tcp.NewSender(c))
 	}
@@ -111,6 +112,7 @@ type Listener struct {
 	handle peer.Handle
 
 	mu      sync.Mutex
+	agent   worker.Agent // for the thread that listens, or that has begun to accept
 	backlog []*Receiver
 	err     error         // for the next Accept
 	waiting clock.Instant // since when Accept has been waiting for a sender, or 0
@@ -123,7 +125,7 @@ func (n *Net) Listen(device int) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Listener{net: n, index: device, device: d}
+	l := &Listener{net: n, index: device, device: d, agent: worker.ForThisThread()}
 	if l.handle, err = n.in.Node.Serve(peer.Service{Opened: l.opened}, d.Interface); err != nil {
 		return nil, err
 	}
@@ -155,13 +157,17 @@ func (l *Listener) opened(ch *peer.Channel, first []byte) {
 		return
 	}
 	in := l.net.in
-	c, err := comm.New(in, l.device, datapath.Receive, ch)
+	var c *comm.Comm
+	err = l.agent.Nearby(func() (err error) {
+		c, err = comm.New(in, l.device, datapath.Receive, ch)
+		return err
+	})
 	if err != nil {
 		l.err = err
 		return
 	}
 	if in.Fabric != nil {
-		c.Start(rdma.NewReceiver(c, &o.request))
+		c.Start(rdma.NewReceiver(c, o.request, l.agent))
 	} else {
 		c.Start(tcp.NewReceiver(c))
 	}
@@ -195,6 +201,9 @@ func (l *Listener) Accept() (*Receiver, error) {
 func (l *Listener) take() (r *Receiver, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.waiting == 0 && len(l.backlog) == 0 {
+		l.agent = worker.ForThisThread()
+	}
 	for i, r := range l.backlog {
 		if ready, err := r.comm.Connected(); ready || err != nil {
 			l.backlog, l.waiting = slices.Delete(l.backlog, i, i+1), 0

@@ -73,6 +73,7 @@ type Device struct {
 	Err error
 
 	GUID     uint64 // of the system image
+	Vendor   uint32 // its PCI id, or its IEEE OUI, as the driver pleases
 	Ports    int
 	MaxQPs   int
 	MaxWRs   int
@@ -117,6 +118,7 @@ func (d *Device) open(found *C.struct_ibv_device) error {
 		return err
 	}
 	d.GUID = bits.ReverseBytes64(uint64(attr.sys_image_guid))
+	d.Vendor = uint32(attr.vendor_id)
 	d.Ports = int(attr.phys_port_cnt)
 	d.MaxQPs, d.MaxWRs, d.MaxCQEs = int(attr.max_qp), int(attr.max_qp_wr), int(attr.max_cqe)
 	d.MaxReads = min(int(attr.max_qp_rd_atom), int(attr.max_qp_init_rd_atom), 255)

@@ -85,11 +85,16 @@ func Free[T any](l *ledger.Ledger, p *T) {
 // Map returns size zeroed bytes on pages of their own. Memory that a NIC
 // registers comes from here: after ibv_fork_init a child process lacks the
 // registered pages, so they must hold nothing else.
-func Map(l *ledger.Ledger, size int) ([]byte, error) {
+func Map(l *ledger.Ledger, size int) ([]byte, error) { return mapPages(l, size, 0) }
+
+// MapNow is [Map], but takes the pages at once, and so from the NUMA node of the calling thread.
+func MapNow(l *ledger.Ledger, size int) ([]byte, error) { return mapPages(l, size, unix.MAP_POPULATE) }
+
+func mapPages(l *ledger.Ledger, size, flags int) ([]byte, error) {
 	var p unsafe.Pointer
 	err := l.Try("mmap")
 	if err == nil {
-		p, err = unix.MmapPtr(-1, 0, nil, uintptr(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+		p, err = unix.MmapPtr(-1, 0, nil, uintptr(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|flags)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("mapping %d bytes: %w", size, err)

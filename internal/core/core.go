@@ -133,12 +133,15 @@ func (in *Instance) summary(interfaces []sock.Interface) string {
 	if in.Fabric == nil {
 		return start + strings.Join(links, ", ") + "; GPUDirect off"
 	}
+	var retries []string
 	for _, n := range in.Fabric.NICs {
+		if !slices.Contains(retries, n.RetryText()) {
+			retries = append(retries, n.RetryText())
+		}
 		a := n.FirstAddress
 		nics = append(nics, fmt.Sprintf("%s %s MTU %d %d Gb/s GPUDirect %s", a, a.Link, a.MTU, n.Port.Speed/1000, gpuDirect(n)))
 	}
-	ib := &in.Settings.IB
-	return fmt.Sprintf("%s%s; NICs retry for %s; control on %s", start, strings.Join(nics, ", "), ib.RetryText(), strings.Join(links, ", "))
+	return fmt.Sprintf("%s%s; NICs retry for %s; control on %s", start, strings.Join(nics, ", "), strings.Join(retries, " or for "), strings.Join(links, ", "))
 }
 
 func gpuDirect(n *fabric.NIC) string {

@@ -132,6 +132,7 @@ struct keel_net {
   struct keel_group groups[KEEL_GROUPS];
   struct keel_net_lane lanes[KEEL_LANES];
   struct keel_loopback loopbacks[KEEL_NICS];
+  uint32_t lane_probes[KEEL_LANES];  // owner: counters too, of the probes that ask whether each lane still carries
   struct keel_message messages[KEEL_CREDITS + KEEL_GROUPS];
 };
 

@@ -31,6 +31,9 @@ type Rings C.struct_keel_rings
 
 func (r *Rings) credit(position uint32) []byte { return cmem.BytesOf(&r.credits[position%Credits]) }
 
+// RingsSize is the size of [Rings].
+const RingsSize = C.sizeof_struct_keel_rings
+
 // SetRings is called once, before the first path is attached.
 func (n *Net) SetRings(r *Rings) { n.c.rings = (*C.struct_keel_rings)(r) }
 
@@ -73,6 +76,7 @@ func (n *Net) Attach(cqs []*verbs.CQ, lanes []Lane, stripes int) {
 	c.turn = 0
 	c.credit_writes = 0
 	clear(c.counters[:])
+	clear(c.lane_probes[:])
 	clear(c.loopbacks[:])
 	n.SetCQs(cqs)
 	c.paused = false
@@ -142,6 +146,14 @@ func (n *Net) CreditWrites() *Counter { return (*Counter)(&n.c.counters[C.KEEL_C
 
 // Probes counts the writes that ask whether the peer's queue pair exists.
 func (n *Net) Probes() *Counter { return (*Counter)(&n.c.counters[C.KEEL_PROBES]) }
+
+// LaneProbes counts the probes that ask whether one lane still carries.
+func (n *Net) LaneProbes(lane int) *Counter { return (*Counter)(&n.c.lane_probes[lane]) }
+
+// IsProbe reports whether a work request belongs to a probe of either kind.
+func (n *Net) IsProbe(id uint64) bool {
+	return id == n.Probes().ID() || id >= n.LaneProbes(0).ID() && id <= n.LaneProbes(MaxLanes-1).ID()
+}
 
 // Markers counts the requests that show when a queue has been drained.
 func (n *Net) Markers() *Counter { return (*Counter)(&n.c.counters[C.KEEL_MARKERS]) }

@@ -4,6 +4,7 @@ package fabric
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -22,8 +23,12 @@ import (
 	"keel/verbs"
 )
 
-// maxNICs is the most that NCCL's topology takes.
-const maxNICs = 32
+const (
+	// maxNICs is the most that NCCL's topology takes.
+	maxNICs = 32
+	// MaxPorts bounds [Fabric.Ports].
+	MaxPorts = 2 * maxNICs
+)
 
 // Rejection is a device or port that is not used.
 type Rejection struct {
@@ -51,11 +56,16 @@ type Fabric struct {
 	// Numbered is those and, unless there are none, every other port that NCCL's own
 	// transport would count, by device number.
 	Numbered []*NIC
+	// Ports is NICs, and then the wanted ports that were down at the start. NCCL does not know
+	// of those, but they can serve as spares once they are up.
+	Ports    []*NIC
 	Rejected []Rejection
 	// Unavailable, if not nil, says why no device could be listed.
 	Unavailable error
 	// Surprises concern NCCL_IB_HCA.
 	Surprises []string
+	// Patrol looks for stalled connections.
+	Patrol *Patrol
 
 	settings *settings.Settings
 	ledger   *ledger.Ledger
@@ -63,6 +73,8 @@ type Fabric struct {
 	tasks    task.Group
 	undo     undo.Stack
 	warned   sync.Map
+	loans    loans
+	dormant  []*NIC // the ports that were down at the start
 
 	mu       sync.Mutex
 	watchers map[*Watch]struct{}
@@ -72,6 +84,7 @@ type Fabric struct {
 // Open finds the usable ports. There may be none.
 func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
 	f := &Fabric{settings: s, ledger: l, log: log, watchers: map[*Watch]struct{}{}, lastLeft: map[FarEnd]time.Time{}}
+	f.Patrol = newPatrol(s.StallTimeout)
 	f.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
 	_ = verbs.Load(s.IB.Library) // OpenDevices returns the same error
 	devices, err := verbs.OpenDevices(l)
@@ -84,6 +97,10 @@ func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
 		f.adopt(d)
 	}
 	f.number()
+	f.Ports = slices.Concat(f.NICs, f.dormant)
+	for i, n := range f.Ports {
+		n.Index = i
+	}
 	f.noteUnlisted(devices)
 	if len(seen) > 0 {
 		f.Surprises = s.IB.HCA.Surprises("NCCL_IB_HCA", seen)
@@ -91,33 +108,37 @@ func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
 	return f
 }
 
-// adopt takes a device's usable ports, or closes it.
+// adopt takes the ports of a device that can be used now or later, or closes it.
 func (f *Fabric) adopt(d *verbs.Device) {
 	var release undo.Stack
 	release.Push(d.Close)
-	var nics []*NIC
+	var usable, dormant []*NIC
 	err := d.Err
 	if err == nil {
-		nics = f.usablePorts(d)
+		usable, dormant = f.sortPorts(d)
 	}
+	nics := slices.Concat(usable, dormant)
 	if len(nics) > 0 {
 		err = f.equip(d, nics, &release)
 	}
 	if err == nil && len(nics) > 0 {
-		for _, n := range nics {
+		for _, n := range usable {
 			n.Carrier = n
 		}
+		f.dormant = append(f.dormant, dormant...)
 		f.undo.Push(release.Run)
 		return
 	}
-	if err = errs.Join(err, release.Run()); err != nil {
+	err = errs.Join(err, release.Run())
+	if err != nil {
 		_, wanted := f.settings.IB.HCA.Select(d.Name, settings.Unset)
 		f.Rejected = append(f.Rejected, Rejection{Name: d.Name, Asked: !wanted, Reason: fmt.Sprintf("cannot be opened: %v; check the permissions of /dev/infiniband", err)})
 	}
 }
 
-// usablePorts also gives a number to each port that is wanted and up, usable or not.
-func (f *Fabric) usablePorts(d *verbs.Device) (nics []*NIC) {
+// sortPorts returns the wanted ports that are usable, and those that are merely down. It also
+// gives a number to each port that is wanted and up, usable or not.
+func (f *Fabric) sortPorts(d *verbs.Device) (usable, dormant []*NIC) {
 	for port := 1; port <= d.Ports; port++ {
 		term, wanted := f.settings.IB.HCA.Select(d.Name, port)
 		rejection := Rejection{Name: d.Name, Port: port, Asked: !wanted, Reason: fmt.Sprintf("is not selected by NCCL_IB_HCA=%s", &f.settings.IB.HCA)}
@@ -130,14 +151,19 @@ func (f *Fabric) usablePorts(d *verbs.Device) (nics []*NIC) {
 				f.Numbered = append(f.Numbered, nic)
 			}
 			if err == nil {
-				nics = append(nics, nic)
+				usable = append(usable, nic)
 				continue
 			}
-			rejection.Reason, rejection.Faulty = "is unusable: "+err.Error(), !errors.Is(err, errDown)
+			rejection.Reason = "is unusable: " + err.Error()
+			rejection.Faulty = !errors.Is(err, errDown)
+			room := len(f.dormant)+len(dormant) < MaxPorts-maxNICs
+			if !rejection.Faulty && reliable(nic.Port.Link) && room && f.settings.RecoveryTimeout > 0 {
+				dormant = append(dormant, nic)
+			}
 		}
 		f.Rejected = append(f.Rejected, rejection)
 	}
-	return nics
+	return usable, dormant
 }
 
 // equip gives the ports of one device what they share.
@@ -159,12 +185,14 @@ func (f *Fabric) equip(d *verbs.Device, nics []*NIC, release *undo.Stack) error 
 	if err != nil {
 		return err
 	}
+	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan struct{})
 	f.tasks.Go(func() {
 		defer close(ended)
-		f.listen(events, nics)
+		f.listen(ctx, events, nics)
 	})
 	release.Push(func() error {
+		cancel()
 		err := events.Close()
 		<-ended
 		return err

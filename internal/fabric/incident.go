@@ -32,7 +32,7 @@ func (f *Fabric) IsNews(near []*NIC, far FarEnd) bool {
 func (n *NIC) isOut() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.down || n.dead
+	return n.down || n.Dead()
 }
 
 func (n *NIC) changedLately() bool {

@@ -6,10 +6,10 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"keel/internal/settings"
-	"keel/internal/wire"
 	"keel/verbs"
 )
 
@@ -21,7 +21,7 @@ const unknownMaxMessage = 16 << 20
 
 // NIC is one port of a device.
 type NIC struct {
-	// Index is its place in [Fabric.NICs].
+	// Index is its place in [Fabric.Ports].
 	Index int
 	// Carrier is the port that takes this one's traffic: itself, unless it is only numbered.
 	Carrier *NIC
@@ -40,49 +40,29 @@ type NIC struct {
 	fabric   *Fabric
 	realPath string
 
-	mu      sync.Mutex
-	address *Address // nil if it is to be looked up
-	pkey    int      // the index of the partition
-	down    bool
-	dead    bool
-	since   time.Time // of the last change of down
-	flaps   int
+	// These are written with mu and read without, since a look-up holds it across verbs calls.
+	address atomic.Pointer[Address] // nil while the port cannot be used
+	dead    atomic.Bool
+
+	mu sync.Mutex
+	// chosen is the entry of its table that the port was first used with, if it has been.
+	chosen verbs.GID
+	pkey   int // the index of the partition
+	down   bool
+	since  time.Time // of the last change of down
+	flaps  int
+
+	neighbours neighbours
+	detours    detours
 }
 
-// Address is a port as a peer needs to know it.
-type Address struct {
-	Name       string
-	Link       verbs.LinkLayer
-	LID        uint16
-	GID        verbs.GID
-	MTU        uint16
-	Reads      uint8
-	NeedsGRH   bool
-	MaxMessage uint32
-}
+var (
+	errDown        = errors.New("its link is down")
+	errAddressGone = errors.New("it has lost its address")
+)
 
-// Code implements [wire.Message].
-func (a *Address) Code(c *wire.Coder) {
-	index, version := uint8(a.GID.Index), uint8(a.GID.Version)
-	c.Text(&a.Name)
-	wire.Int(c, &a.Link)
-	wire.Int(c, &a.LID, &a.MTU)
-	c.Array(a.GID.Raw[:])
-	wire.Int(c, &index, &version, &a.Reads)
-	c.Bool(&a.NeedsGRH)
-	if wire.Int(c, &a.MaxMessage); c.Reading() {
-		a.GID.Index, a.GID.Version = int(index), int(version)
-	}
-}
-
-func (a Address) String() string {
-	if a.Link == verbs.InfiniBand {
-		return fmt.Sprintf("%s LID %d GID %s", a.Name, a.LID, a.GID)
-	}
-	return fmt.Sprintf("%s GID %s", a.Name, a.GID)
-}
-
-var errDown = errors.New("its link is down")
+// IsDown reports whether err says that a port cannot be used at present, as during a flap.
+func IsDown(err error) bool { return errors.Is(err, errDown) || errors.Is(err, errAddressGone) }
 
 // newNIC returns what it could learn of the port, and why that cannot be used.
 func (f *Fabric) newNIC(d *verbs.Device, port int, term settings.Term) (*NIC, error) {
@@ -91,13 +71,14 @@ func (f *Fabric) newNIC(d *verbs.Device, port int, term settings.Term) (*NIC, er
 		n.Name = fmt.Sprintf("%s_p%d", d.Name, port)
 	}
 	n.PCIPath = mergedPath(n.realPath, f.settings.IB.MergeVFs)
+	n.neighbours.init()
 	var err error
 	n.Port, err = n.lookUp()
 	if n.Port.Active && f.settings.IB.QuerySpeed {
 		n.Port.Speed = cmp.Or(d.EffectiveSpeed(n.Port), n.Port.Speed)
 	}
 	if err == nil {
-		n.FirstAddress = *n.address
+		n.FirstAddress = *n.address.Load()
 	}
 	return n, err
 }
@@ -120,75 +101,109 @@ func chooseGID(ib *settings.IB, link verbs.LinkLayer, table []verbs.GID) (verbs.
 	return wanted[max(ofVersion, 0)], nil
 }
 
-// lookUp sets n.address. It needs n.mu.
-func (n *NIC) lookUp() (verbs.Port, error) {
-	n.address = nil
-	port, err := n.Device.Port(n.Port.Number)
+// lookUp asks the port for its state, and sets n.address. It needs n.mu.
+func (n *NIC) lookUp() (port verbs.Port, err error) {
+	var address *Address
+	defer func() { n.address.Store(address) }()
+	port, err = n.Device.Port(n.Port.Number)
 	if err != nil {
 		return port, err
 	}
-	if n.setDown(!port.Active); n.down {
+	n.setDown(!port.Active)
+	if n.down {
 		return port, errDown
 	}
 	if !reliable(port.Link) {
 		return port, errors.New("it is neither InfiniBand nor RoCE")
 	}
-	table, err := n.Device.GIDs(port)
+	gid, err := n.findGID(port)
 	if err != nil {
 		return port, err
 	}
 	ib := &n.fabric.settings.IB
-	gid, err := chooseGID(ib, port.Link, table)
-	// After a flap the address that was chosen may be back under another index.
-	if i := slices.IndexFunc(table, func(g verbs.GID) bool {
-		return g.Raw == n.FirstAddress.GID.Raw && g.Version == n.FirstAddress.GID.Version
-	}); i >= 0 {
-		gid, err = table[i], nil
-	}
-	if err != nil {
-		return port, err
-	}
 	n.pkey = ib.PKey
 	if ib.PKeyValue != settings.Unset {
-		if n.pkey, err = n.Device.FindPKey(port, uint16(ib.PKeyValue)); err != nil {
+		n.pkey, err = n.Device.FindPKey(port, uint16(ib.PKeyValue))
+		if err != nil {
 			return port, fmt.Errorf("%w; check NCCL_IB_PKEY_VALUE", err)
 		}
 	}
-	n.address = &Address{n.Name, port.Link, port.LID, gid, uint16(port.MTU), uint8(max(n.Device.MaxReads, 1)), port.NeedsGRH, cmp.Or(port.MaxMessage, unknownMaxMessage)}
+	address = &Address{
+		Name: n.Name, Link: port.Link, LID: port.LID, GID: gid, MTU: uint16(port.MTU),
+		Reads: uint8(max(n.Device.MaxReads, 1)), NeedsGRH: port.NeedsGRH, MaxMessage: cmp.Or(port.MaxMessage, unknownMaxMessage),
+	}
 	return port, nil
+}
+
+// findGID returns the entry to use. It needs n.mu.
+func (n *NIC) findGID(port verbs.Port) (verbs.GID, error) {
+	table, err := n.Device.GIDs(port)
+	if err != nil {
+		return verbs.GID{}, err
+	}
+	// After a flap the address that was chosen may be back under another index.
+	for _, g := range table {
+		if g.Raw == n.chosen.Raw && g.Version == n.chosen.Version {
+			return g, nil
+		}
+	}
+	gid, err := chooseGID(&n.fabric.settings.IB, port.Link, table)
+	routable := func(g verbs.GID) bool { return !g.IP().IsLinkLocalUnicast() }
+	first := n.chosen == verbs.GID{}
+	switch {
+	case first || err == nil && routable(gid) && !routable(n.chosen):
+		n.chosen = gid
+	case err != nil:
+		// A link comes up before its addresses are configured again.
+		err = fmt.Errorf("%w: %w", errAddressGone, err)
+	case routable(n.chosen) && !routable(gid):
+		err = fmt.Errorf("%w %s", errAddressGone, n.chosen.IP())
+	}
+	return gid, err
 }
 
 // Address returns the port's present address, or why it cannot be used now.
 func (n *NIC) Address() (Address, error) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.dead {
+	if n.Dead() {
 		return Address{}, fmt.Errorf("%s has failed", n.Name)
 	}
-	// An event may lag behind the change, so the entry is read again.
-	if a := n.address; a != nil && a.GID.Raw == n.FirstAddress.GID.Raw {
-		now, ok, err := n.Device.GID(n.Port, a.GID.Index)
-		if err != nil {
-			return Address{}, fmt.Errorf("%s: %w", n.Name, err)
-		}
-		if ok && now == a.GID {
-			return *a, nil
-		}
+	n.mu.Lock()
+	current, err := n.isCurrent()
+	known := n.address.Load()
+	n.mu.Unlock()
+	switch {
+	case err != nil:
+		return Address{}, fmt.Errorf("%s: %w", n.Name, err)
+	case current:
+		return *known, nil
 	}
+	return n.refresh()
+}
+
+// isCurrent reports whether the known address can be used without a look at the whole table.
+// An event may lag behind the change, so its entry is read again. It needs n.mu.
+func (n *NIC) isCurrent() (bool, error) {
+	known := n.address.Load()
+	if known == nil || known.GID.Raw != n.chosen.Raw {
+		return false, nil
+	}
+	now, found, err := n.Device.GID(n.Port, known.GID.Index)
+	return found && now == known.GID, err
+}
+
+func (n *NIC) refresh() (Address, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	if _, err := n.lookUp(); err != nil {
 		return Address{}, fmt.Errorf("%s: %w", n.Name, err)
 	}
-	return *n.address, nil
+	return *n.address.Load(), nil
 }
 
-// Has reports whether the port is up and has the address a, as far as events tell.
+// Has reports whether the port is up and has the address a, as far as events tell. It never waits.
 func (n *NIC) Has(a Address) bool {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.address == nil && !n.dead {
-		_, _ = n.lookUp() // a port that cannot be read has no address
-	}
-	return !n.dead && n.address != nil && *n.address == a
+	known := n.address.Load()
+	return !n.Dead() && known != nil && *known == a
 }
 
 // setDown needs n.mu.
@@ -201,7 +216,8 @@ func (n *NIC) setDown(down bool) {
 	} else if down {
 		n.flaps = min(n.flaps+1, MaxBackOff)
 	}
-	n.down, n.since = down, time.Now()
+	n.down = down
+	n.since = time.Now()
 }
 
 // Settled reports whether the port has been up for long enough to return to it.
@@ -212,8 +228,13 @@ func (n *NIC) Settled() bool {
 }
 
 // Dead reports whether the device has failed for good.
-func (n *NIC) Dead() bool {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.dead
+func (n *NIC) Dead() bool { return n.dead.Load() }
+
+// RetryText says for how long the NIC tries before it reports a silent peer, for a log line.
+func (n *NIC) RetryText() string {
+	const intel = 0x8086
+	if n.Device.Vendor == intel {
+		return "as long as irdma decides, which ignores NCCL_IB_TIMEOUT"
+	}
+	return n.fabric.settings.IB.RetryText()
 }

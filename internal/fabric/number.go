@@ -39,7 +39,6 @@ func (f *Fabric) number() {
 	}
 	for _, n := range f.Numbered {
 		if n.Carrier == n {
-			n.Index = len(f.NICs)
 			f.NICs = append(f.NICs, n)
 		}
 	}

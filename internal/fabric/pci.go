@@ -55,13 +55,21 @@ func (n *NIC) Distance(other *NIC) int {
 	return apart
 }
 
+// sameCard reports whether two ports are on one adapter. Sharing a bus does not show that:
+// a virtual machine puts unrelated devices side by side on one.
+func (n *NIC) sameCard(other *NIC) bool {
+	if n.realPath == "" || mergedPath(n.realPath, true) != mergedPath(other.realPath, true) {
+		return n.Device == other.Device
+	}
+	sameSlot := mergedPath(n.realPath, false) == mergedPath(other.realPath, false)
+	return sameSlot || n.Device.GUID != 0 && n.Device.GUID == other.Device.GUID
+}
+
 // Near reports whether other is on the same card or under the same PCI switch,
 // and so has the same way to any GPU.
 func (n *NIC) Near(other *NIC) bool {
-	if n.Device == other.Device {
-		return true
-	}
-	// A switch's upstream port lies under a root port.
+	// A switch's upstream port lies under a root port, and each card under a downstream port of its own.
 	_, shared := n.hops(other)
-	return n.realPath != "" && (shared >= 2 || mergedPath(n.realPath, true) == mergedPath(other.realPath, true))
+	underOneSwitch := shared >= 2 && filepath.Dir(n.realPath) != filepath.Dir(other.realPath)
+	return underOneSwitch || n.sameCard(other)
 }

@@ -58,6 +58,7 @@ type Settings struct {
 	SetupTimeout    time.Duration
 	RecoveryTimeout time.Duration
 	FailbackDelay   time.Duration
+	StallTimeout    time.Duration
 	ErrorDelay      time.Duration
 	Truncate        bool
 	Stat            bool
@@ -104,6 +105,8 @@ type IB struct {
 	ModifyRetryAll    bool
 	NoFlush           bool
 	QuerySpeed        bool
+	SubnetAware       bool
+	SubnetBits        int
 	DataDirect        bool
 	Library           string
 }

@@ -44,7 +44,7 @@ func TestJobThatGaveUpWaitingIsNotRun(t *testing.T) {
 	}
 }
 
-func TestBindLendsTheAffinityForOneJob(t *testing.T) {
+func TestAgentLendsItsAffinityForOneJob(t *testing.T) {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var all, one unix.CPUSet
@@ -56,18 +56,18 @@ func TestBindLendsTheAffinityForOneJob(t *testing.T) {
 			one.Set(cpu)
 		}
 	}
-	before := worker.OwnAffinity()
+	before := worker.ForThisThread()
 	pinErr := unix.SchedSetaffinity(0, &one)
-	pinned := worker.OwnAffinity()
+	pinned := worker.ForThisThread()
 	if err := errors.Join(pinErr, unix.SchedSetaffinity(0, &all)); err != nil {
 		t.Fatal(err)
 	}
-	var during worker.Affinity
-	err := pinned.Bind(func() error {
-		during = worker.OwnAffinity()
+	var during worker.Agent
+	err := pinned.Allocate(t.Context(), func() error {
+		during = worker.ForThisThread()
 		return nil
-	})()
-	if after := worker.OwnAffinity(); err != nil || during != pinned || after != before {
+	})
+	if after := worker.ForThisThread(); err != nil || during != pinned || after != before {
 		t.Errorf("got %v, with %v during the job and %v after it", err, during, after)
 	}
 }

@@ -17,7 +17,7 @@ type CallFault struct {
 	// Onwards fails every later call too.
 	Onwards bool
 	// Only, if set, is the one call that counts, such as "ibv_modify_qp".
-	// "ibv_poll_cq" counts only when named here.
+	// "ibv_poll_cq" and "ibv_get_async_event" count only when named here.
 	Only string
 	// Releases also counts the calls that destroy. They report the error but
 	// still release their object, so that a leak stays the caller's fault.

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 
 	"keel/internal/datapath"
@@ -37,11 +38,14 @@ type Lanes struct {
 // offer is what one rank tells another of a new context.
 type offer struct {
 	indices, stride uint32
-	transport       []byte
+	// settled says that all of the rank's lanes work.
+	settled   bool
+	transport []byte
 }
 
 func (o *offer) Code(c *wire.Coder) {
 	wire.Int(c, &o.indices, &o.stride)
+	c.Bool(&o.settled)
 	c.Bytes(&o.transport, maxOffer)
 }
 
@@ -64,6 +68,7 @@ func (e *Engine) newLanes(ctx context.Context, indices, stride, trafficClass int
 	e.mu.Lock()
 	spec := Spec{Instance: e.Instance, Device: e.Device, Rank: e.Rank, Ranks: e.Size, Indices: indices, Ordinal: e.indices, TrafficClass: trafficClass}
 	e.mu.Unlock()
+	spec.GroupErr = e.Group.Err
 	l := &Lanes{Spec: spec, engine: e, queue: q}
 	if err := l.setUp(ctx, stride); err != nil {
 		return nil, errs.Join(fmt.Errorf("creating a context: %w", err), l.Close())
@@ -79,32 +84,58 @@ func (e *Engine) newLanes(ctx context.Context, indices, stride, trafficClass int
 	return l, nil
 }
 
-// setUp makes the same collective calls on every rank, whichever fails.
+// setUp makes the same collective calls on every rank, whichever fails. No operation may
+// arrive before its lane is ready, and none may be promised on a path that does not work.
 func (l *Lanes) setUp(ctx context.Context, stride int) error {
-	together := l.engine.ForContexts
 	mine := l.build(stride)
-	offers := make([][]byte, l.Ranks)
-	for peer := range offers {
-		o := offer{indices: uint32(l.Indices), stride: uint32(stride)}
+	prover, proves := l.transport.(Prover)
+	for settled := false; ; {
+		offers, err := l.exchange(ctx, stride, settled, mine)
+		if err != nil {
+			return err
+		}
+		if !slices.ContainsFunc(offers, func(o offer) bool { return !o.settled }) {
+			break
+		}
+		mine = l.connect(ctx, offers)
+		settled = true
+		if mine == nil && proves {
+			settled, mine = prover.Prove(ctx)
+		}
+	}
+	if proves {
+		prover.Start()
+	}
+	return l.enrol()
+}
+
+// exchange is the collective call of one round. It returns the other ranks' offers, by rank.
+func (l *Lanes) exchange(ctx context.Context, stride int, settled bool, mine error) ([]offer, error) {
+	blocks := make([][]byte, l.Ranks)
+	for peer := range blocks {
+		o := offer{indices: uint32(l.Indices), stride: uint32(stride), settled: settled}
 		if mine == nil && l.Lane(0, peer).Connected() {
 			o.transport = wire.Encode(l.transport.Offer(peer))
 		}
-		offers[peer] = wire.Encode(&o)
+		blocks[peer] = wire.Encode(&o)
 	}
-	offers, err := together.Scatter(ctx, offers, mine)
+	blocks, err := l.engine.ForContexts.Scatter(ctx, blocks, mine)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	// No operation may arrive before its queue pair is ready, and none may be promised
-	// on a path that does not work.
-	if _, err := together.Gather(ctx, nil, l.connect(ctx, stride, offers)); err != nil {
-		return err
+	offers := make([]offer, l.Ranks)
+	for peer, block := range blocks {
+		theirs := &offers[peer]
+		if err := wire.Decode(block, theirs); err != nil {
+			return nil, l.engine.Group.Fail(peer, errs.Remote.Errorf("its offer is damaged: %w", err))
+		}
+		// If any two ranks disagree, every rank disagrees with one of them, and so all return here.
+		if int(theirs.indices) != l.Indices || int(theirs.stride) != stride {
+			return nil, errs.Usage.Errorf("connecting to rank %d: it asks for %d indices with a stride of %d, and rank %d for %d with %d",
+				peer, theirs.indices, theirs.stride, l.Rank, l.Indices, stride)
+		}
 	}
-	if err := l.enrol(); err != nil || l.Fabric == nil {
-		return err
-	}
-	_, err = together.Gather(ctx, nil, l.transport.Prove(ctx))
-	return err
+	return offers, nil
 }
 
 // build makes this rank's end of the lanes.
@@ -135,19 +166,12 @@ func (l *Lanes) build(stride int) (err error) {
 	return nil
 }
 
-func (l *Lanes) connect(ctx context.Context, stride int, offers [][]byte) error {
-	for peer, encoded := range offers {
-		var theirs offer
-		err := wire.Decode(encoded, &theirs)
-		switch {
-		case err != nil:
-			err = errs.Remote.Errorf("its offer is damaged: %w", err)
-		case int(theirs.indices) != l.Indices || int(theirs.stride) != stride:
-			err = errs.Usage.Errorf("it asks for %d indices with a stride of %d, and rank %d for %d with %d", theirs.indices, theirs.stride, l.Rank, l.Indices, stride)
-		case l.Lane(0, peer).Connected():
-			err = l.transport.Connect(ctx, peer, theirs.transport)
+func (l *Lanes) connect(ctx context.Context, offers []offer) error {
+	for peer, theirs := range offers {
+		if !l.Lane(0, peer).Connected() {
+			continue
 		}
-		if err != nil {
+		if err := l.transport.Connect(ctx, peer, theirs.transport); err != nil {
 			return fmt.Errorf("connecting to rank %d: %w", peer, err)
 		}
 	}

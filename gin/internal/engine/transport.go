@@ -18,14 +18,20 @@ type Domain interface {
 	NewContext(s *Spec) (Context, error)
 }
 
+// Prover is a [Context] whose lanes take several rounds of Offer and Connect.
+type Prover interface {
+	// Prove ends each round. It reports whether all lanes work at this end.
+	Prove(ctx context.Context) (settled bool, err error)
+	// Start hands the lanes to the data path, once all ranks have been settled after the same round.
+	Start()
+}
+
 // Context is a transport's part of a context. Its constructor sets the anchor's Handler or OnFault.
 type Context interface {
 	// Offer returns what a peer needs in order to connect.
 	Offer(peer int) wire.Message
 	// Connect takes a peer's offer.
 	Connect(ctx context.Context, peer int, offer []byte) error
-	// Prove tries the lanes, once every rank has connected.
-	Prove(ctx context.Context) error
 	// Route names both ends of the way to a peer.
 	Route(peer int) (nic, peerNIC string)
 	// Halt stops the lane at a position, and fails it with err. A harmless error is one that the
@@ -52,6 +58,8 @@ type Spec struct {
 	// Ordinal counts the indices of the group's earlier contexts.
 	Ordinal      int
 	TrafficClass int
+	// GroupErr returns why the group has failed, or nil.
+	GroupErr func() error
 }
 
 // Position returns that of the lane of an index to a peer.

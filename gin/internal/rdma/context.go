@@ -3,19 +3,17 @@ package rdma
 import (
 	"context"
 	"fmt"
-	"os"
-	"time"
+	"slices"
 
 	"keel/gin/internal/engine"
-	"keel/internal/clock"
 	"keel/internal/cmem"
 	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
-	"keel/internal/settings"
+	"keel/internal/path"
 	"keel/internal/task"
 	"keel/internal/undo"
-	"keel/internal/wire"
+	"keel/internal/worker"
 	"keel/verbs"
 )
 
@@ -26,293 +24,232 @@ const (
 	largestBudget       = 16384
 	// slack is room in a CQ that is not budgeted: a queue pair may take part of a chain that it refuses.
 	slack = 4 * datapath.MaxChain
-	// A NIC repeats a lost packet after 4.3 s by default.
-	proofTimeout = 10 * time.Second
 )
 
-// member is a context's share of one NIC.
+// member is a context's share of one NIC. It exists only while it has lanes.
 type member struct {
 	nic     *fabric.NIC
-	address fabric.Address
-	cq      *verbs.CQ
-	sink    *verbs.MR
+	cq      *fabric.CQ
+	scratch *verbs.MR
+	lanes   int // but for that of its flushes
+	undo    undo.Stack
 	// unpollable says that its CQ has refused a poll. The owner word guards it.
 	unpollable bool
 }
 
 // lane is the transport's side of a [datapath.RMALane].
 type lane struct {
-	qp     *fabric.QP
-	peer   int
-	member int
-	// far is what the peer offered for it.
-	far farEnd
+	qp   *fabric.QP
+	peer int
+	// near is this end as the peer knows it, and far the peer's.
+	near, far laneEnd
 
 	// The owner word guards these.
 
-	// status is that of the completion that failed it, if one did.
-	status verbs.Status
 	// stopping is why it is being halted, which its flushed requests cannot say.
 	stopping error
 	harmless bool
 }
 
-// farEnd is a lane as its other end needs to know it.
-type farEnd struct {
-	Member   uint8
-	Address  fabric.Address
-	Endpoint fabric.Endpoint
-	Sink     cmem.Addr
-	SinkKey  uint32
-}
+func (ln *lane) member() int { return int(ln.near.Member) }
 
-func (f *farEnd) Code(c *wire.Coder) {
-	wire.Int(c, &f.Member)
-	f.Address.Code(c)
-	f.Endpoint.Code(c)
-	wire.Int(c, &f.Sink)
-	wire.Int(c, &f.SinkKey)
-}
-
-// offer is a context's lanes to one peer, by index.
-type offer []farEnd
-
-func (o offer) Code(c *wire.Coder) {
-	for i := range o {
-		o[i].Code(c)
-	}
-}
-
-// Context implements [engine.Context].
+// Context implements [engine.Context] and [engine.Prover].
 type Context struct {
 	*engine.Spec
-	members []member
+	domain  *Domain
+	members [datapath.MaxNICs]*member
+	polled  []int // the member of each of the data path's CQs
 	lanes   []lane
 	depth   int
-	// sink takes what is written only to be discarded: old values and flushes.
-	sink cmem.Addr
-	undo undo.Stack
+	// load is how many lanes the busiest of the device's NICs has, if all are at home.
+	load    int
+	flushes bool
+	// scratch takes what is written only to be discarded: proofs, old values and flushes.
+	scratch cmem.Addr
+	setUp   *setUp // nil once the lanes have started
+	undo    undo.Stack
 
+	events *fabric.Watch
 	// repairs is what the data path has left to the watching goroutine, which wake rouses. The owner word guards it.
 	repairs []func()
 	wake    task.Signal
 }
 
 // NewContext implements [engine.Domain].
-func (d Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
-	c := &Context{Spec: s, members: make([]member, len(d.Device.NICs)), lanes: make([]lane, len(s.Data.Lanes))}
+func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
+	c := &Context{Spec: s, domain: d, lanes: make([]lane, len(s.Data.Lanes)), wake: task.NewSignal()}
 	defer c.undo.OnError(&err)
-	page, err := cmem.Map(s.Ledger, os.Getpagesize())
+	c.flushes = (d.device.PeerMemory || d.device.DMABuf) && !s.Settings.IB.NoFlush
+	page, err := cmem.Map(s.Ledger, path.ScratchSize)
 	if err != nil {
 		return nil, err
 	}
 	c.undo.Push(func() error { return cmem.Unmap(s.Ledger, page) })
-	c.sink = cmem.AddrOfBytes(page)
-
-	load := c.assign((d.Device.PeerMemory || d.Device.DMABuf) && !s.Settings.IB.NoFlush)
-	var cqs []*verbs.CQ
-	for i, nic := range d.Device.NICs {
-		if err := c.equip(i, nic, load[i]); err != nil {
-			return nil, err
-		}
-		cqs = append(cqs, c.members[i].cq)
-	}
-	s.Data.SetCQs(cqs)
-	for i := range s.Data.Lanes {
-		if err := c.build(i); err != nil {
-			return nil, err
-		}
-	}
+	c.scratch = cmem.AddrOfBytes(page)
+	c.undo.Push(c.closeLanes)
+	c.events = s.Fabric.Watch(c.wake)
+	c.undo.Do(c.events.Close)
+	c.plan()
 	s.Data.Anchor().OnFault = c.onFault
-	c.watch()
+	if err := c.buildAtHome(); err != nil {
+		return nil, err
+	}
 	return c, nil
 }
 
-// assign spreads the lanes over the members, the same way at both ends, and
-// returns how many each has. All lanes of an index use one member, because an
-// addition is atomic only against those through the same NIC.
-func (c *Context) assign(flushes bool) (load [datapath.MaxNICs]int) {
-	most := 1
-	for position := range c.FlushLane(len(c.members)) {
-		ln := &c.lanes[position]
-		if position < c.FlushLane(0) {
-			ln.peer = position % c.Ranks
-			ln.member = (c.Ordinal + position/c.Ranks) % len(c.members)
-		} else if flushes {
-			ln.peer = c.Rank
-			ln.member = position - c.FlushLane(0)
-			c.Data.Lanes[position].Connect()
-		}
-		if c.Data.Lanes[position].Connected() {
-			load[ln.member]++
-			most = max(most, load[ln.member])
-		}
-	}
-	c.depth = min(max(largestBudget/most, shallowest), deepest)
-	return load
+// homeOf returns which of the device's NICs a lane is meant for, in the same way at both ends. All lanes of
+// an index have the same, because an addition is atomic only against those through the same NIC.
+func (c *Context) homeOf(position int) int {
+	return (c.Ordinal + position/c.Ranks) % len(c.Device.NICs)
 }
 
-func (c *Context) equip(i int, nic *fabric.NIC, lanes int) (err error) {
-	m := &c.members[i]
-	m.nic = nic
-	c.depth = min(c.depth, nic.Device.MaxWRs)
-	if m.address, err = nic.Address(); err != nil {
-		return err
+// dataLanes yields the position of each lane that leads to a rank.
+func (c *Context) dataLanes(yield func(position int) bool) {
+	for position := range c.FlushLane(0) {
+		if c.Data.Lanes[position].Connected() && !yield(position) {
+			return
+		}
 	}
-	size := min(max(lanes, 1)*c.depth, largestBudget+slack, nic.Device.MaxCQEs)
-	budget := size
-	if size < lanes*c.depth {
-		budget -= min(slack, size/4)
-	}
-	if m.cq, err = nic.Device.NewCQ(size); err != nil {
-		return err
-	}
-	c.undo.Push(m.cq.Close)
-	if m.sink, err = nic.PD.Register(verbs.Memory{Addr: c.sink, Size: 8}, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
-		return err
-	}
-	c.undo.Push(m.sink.Close)
-	c.Data.AttachNIC(i, budget, datapath.Target{Addr: c.sink, Key: m.sink.LKey})
-	return nil
 }
 
-func (c *Context) build(position int) error {
-	if !c.Data.Lanes[position].Connected() {
-		return nil
+// plan sets the depth of the queues.
+func (c *Context) plan() {
+	var loads [datapath.MaxNICs]int
+	for position := range c.dataLanes {
+		loads[c.homeOf(position)]++
 	}
-	ln := &c.lanes[position]
-	m := &c.members[ln.member]
-	qp, err := m.nic.NewQP(verbs.QPConfig{CQ: m.cq, Sends: c.depth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic})
+	c.load = c.withFlushLane(slices.Max(loads[:]))
+	c.depth = min(max(largestBudget/c.load, shallowest), deepest)
+	for _, nic := range c.Device.NICs {
+		c.depth = min(c.depth, nic.Device.MaxWRs)
+	}
+}
+
+func (c *Context) withFlushLane(lanes int) int {
+	if c.flushes {
+		return lanes + 1
+	}
+	return lanes
+}
+
+// memberOn returns the member on a NIC, which it makes if need be.
+func (c *Context) memberOn(ctx context.Context, nic *fabric.NIC) (_ int, err error) {
+	if known := slices.IndexFunc(c.members[:], func(m *member) bool { return m != nil && m.nic == nic }); known >= 0 {
+		return known, nil
+	}
+	index, err := c.domain.use(nic)
+	if err != nil {
+		return 0, err
+	}
+	m := &member{nic: nic}
+	defer m.undo.OnError(&err)
+	m.undo.Do(func() { c.domain.leave(index) })
+	// The thread that creates the context is there anyway, and needs no worker.
+	m.cq, err = nic.NewCQ(ctx, worker.Agent{}, min(c.load*c.depth, largestBudget+slack, nic.Device.MaxCQEs))
+	if err != nil {
+		return 0, err
+	}
+	m.undo.Push(m.cq.Close)
+	m.scratch, err = nic.PD.Register(verbs.Memory{Addr: c.scratch, Size: path.ScratchSize}, verbs.LocalWrite|verbs.RemoteWrite|verbs.RemoteRead)
+	if err != nil {
+		return 0, err
+	}
+	m.undo.Push(m.scratch.Close)
+	c.members[index] = m
+	return index, nil
+}
+
+// newQP gives the lane at a position a queue pair on a member, whose port is as given.
+func (c *Context) newQP(ctx context.Context, position, member int, port path.Port) error {
+	m := c.members[member]
+	qp, err := m.cq.NewQP(ctx, verbs.QPConfig{Sends: c.depth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic})
 	if err != nil {
 		return err
 	}
-	c.undo.Push(qp.Close)
+	ln := &c.lanes[position]
 	ln.qp = qp
-	c.Data.Lanes[position].AttachQP(qp.QP, ln.member, c.depth)
-	if ln.peer != c.Rank {
-		return nil
-	}
-	c.attachPeer(position, c.nearEnd(position))
-	return qp.Loop(context.Background(), m.address)
-}
-
-func (c *Context) nearEnd(position int) farEnd {
-	ln := &c.lanes[position]
-	m := &c.members[ln.member]
-	return farEnd{uint8(ln.member), m.address, ln.qp.Local, c.sink, m.sink.RKey}
-}
-
-func (c *Context) attachPeer(position int, far farEnd) {
-	ln := &c.lanes[position]
-	ln.far = far
-	largest := min(c.members[ln.member].address.MaxMessage, far.Address.MaxMessage)
-	c.Data.Lanes[position].AttachPeer(int(far.Member), datapath.Target{Addr: far.Sink, Key: far.SinkKey}, largest)
-}
-
-// Offer implements [engine.Context].
-func (c *Context) Offer(peer int) wire.Message {
-	o := make(offer, c.Indices)
-	for index := range o {
-		o[index] = c.nearEnd(c.Position(index, peer))
-	}
-	return o
-}
-
-// Connect implements [engine.Context].
-func (c *Context) Connect(ctx context.Context, peer int, b []byte) error {
-	if peer == c.Rank {
-		return nil
-	}
-	o := make(offer, c.Indices)
-	if err := wire.Decode(b, o); err != nil {
-		return errs.Remote.Errorf("its offer is damaged: %w", err)
-	}
-	tc := c.Settings.IB.OneSidedTC
-	if tc == settings.Unset {
-		tc = c.Settings.IB.TC
-	}
-	for index, far := range o {
-		ln := &c.lanes[c.Position(index, peer)]
-		m := &c.members[ln.member]
-		if far.Member >= datapath.MaxNICs {
-			return errs.Remote.Errorf("its offer names member %d", far.Member)
-		}
-		if err := fabric.Compatible(m.address, far.Address); err != nil {
-			return err
-		}
-		// Both ends act at once, so there is no room to settle on less than they offer.
-		ece := far.Endpoint.ECE
-		if ece != ln.qp.Local.ECE {
-			ece = verbs.ECE{}
-		}
-		if err := ln.qp.Negotiate(ece); err != nil {
-			return err
-		}
-		if err := ln.qp.Connect(ctx, m.address, far.Address, far.Endpoint, m.nic.ClassFor(tc, c.TrafficClass)); err != nil {
-			return err
-		}
-		c.attachPeer(c.Position(index, peer), far)
-	}
+	ln.near = laneEnd{Port: port, Member: uint8(member), Endpoint: qp.Local, Scratch: path.Target{Addr: c.scratch, Key: m.scratch.RKey}}
 	return nil
 }
 
-// Prove implements [engine.Context]. It sends an empty write between each two NICs.
-func (c *Context) Prove(ctx context.Context) error {
-	type proof struct {
-		op   *datapath.Op
-		lane *lane
+func (c *Context) closeQP(position int) error {
+	ln := &c.lanes[position]
+	qp := ln.qp
+	if qp == nil {
+		return nil
 	}
-	var proofs []proof
-	for peer := range c.Ranks {
-		var tried [datapath.MaxNICs][datapath.MaxNICs]bool
-		for index := range c.Indices {
-			l := &c.lanes[c.Position(index, peer)]
-			if done := &tried[l.member][l.far.Member]; l.qp != nil && peer != c.Rank && !*done {
-				op, err := c.Data.Issue(index, peer, datapath.Put, new(datapath.Transfer), false, false)
-				if err != nil {
-					return err
-				}
-				*done, proofs = true, append(proofs, proof{op, l})
-			}
-		}
-	}
-	start := clock.Now()
-	return task.Poll(ctx, func() (bool, error) {
-		late := clock.Since(start) > proofTimeout
-		if err := c.Data.Progress(); err != nil {
-			return false, err
-		}
-		for ; len(proofs) > 0; proofs = proofs[1:] {
-			p := proofs[0]
-			if p.op.Pending() {
-				if late {
-					return false, c.unproven(p.lane, "got no answer")
-				}
-				return false, nil
-			}
-			if err := c.Data.Reap(p.op); err != nil {
-				if status := p.lane.status; status.BlamesPath() {
-					err = c.unproven(p.lane, "failed with "+status.String())
-				}
-				return false, err
-			}
-		}
-		return true, nil
-	})
+	ln.qp = nil
+	return qp.Close()
 }
 
-func (c *Context) unproven(l *lane, outcome string) error {
-	return errs.Remote.Errorf("a trial transfer %s on %s, %s", outcome, c.describe(l), fabric.NeverWorked)
+// closeLane destroys the queue pair of a lane that leads to a rank, and with the last of those its member.
+func (c *Context) closeLane(position int) error {
+	ln := &c.lanes[position]
+	if ln.qp == nil {
+		return nil
+	}
+	c.members[ln.member()].lanes--
+	return errs.Join(c.closeQP(position), c.closeIfIdle(ln.member()))
 }
 
-func (c *Context) describe(ln *lane) string {
-	return fmt.Sprintf("%s QP %d to rank %d's %s QP %d", c.members[ln.member].address, ln.qp.Number, ln.peer, ln.far.Address, ln.far.Endpoint.QP)
+func (c *Context) closeIfIdle(member int) error {
+	m := c.members[member]
+	if m.lanes > 0 {
+		return nil
+	}
+	c.members[member] = nil
+	return errs.Join(c.closeQP(c.FlushLane(member)), m.undo.Run())
+}
+
+func (c *Context) closeLanes() (err error) {
+	for position := range c.FlushLane(0) {
+		err = errs.Join(err, c.closeLane(position))
+	}
+	return err
+}
+
+// Start implements [engine.Prover].
+func (c *Context) Start() {
+	c.announceDetours()
+	c.setUp = nil
+	var cqs []*verbs.CQ
+	for index, m := range c.members {
+		if m == nil {
+			continue
+		}
+		budget := m.cq.Depth
+		if budget < c.withFlushLane(m.lanes)*c.depth {
+			budget -= min(slack, budget/4)
+		}
+		c.Data.AttachNIC(index, budget, datapath.Target{Addr: c.scratch, Key: m.scratch.LKey})
+		cqs = append(cqs, m.cq.CQ)
+		c.polled = append(c.polled, index)
+	}
+	c.Data.SetCQs(cqs)
+	for position := range c.lanes {
+		ln, data := &c.lanes[position], &c.Data.Lanes[position]
+		if ln.qp == nil {
+			continue
+		}
+		data.Connect()
+		data.AttachQP(ln.qp.QP, ln.member(), c.depth)
+		data.AttachPeer(int(ln.far.Member), datapath.Target{Addr: ln.far.Scratch.Addr, Key: ln.far.Scratch.Key}, ln.maxMessage())
+	}
+	c.watch()
+}
+
+func (ln *lane) maxMessage() uint32 {
+	return min(ln.near.Port.Address.MaxMessage, ln.far.Port.Address.MaxMessage)
+}
+
+func (ln *lane) String() string {
+	return fmt.Sprintf("%s QP %d to rank %d's %s QP %d", ln.near.Port.Address, ln.qp.Number, ln.peer, ln.far.Port.Address, ln.far.Endpoint.QP)
 }
 
 // Route implements [engine.Context].
 func (c *Context) Route(peer int) (nic, peerNIC string) {
 	ln := &c.lanes[c.Position(0, peer)]
-	return c.members[ln.member].nic.Name, ln.far.Address.Name
+	return ln.near.Port.Address.Name, ln.far.Port.Address.Name
 }
 
 // Close implements [engine.Context].

@@ -20,19 +20,19 @@ func (c *Context) onFault(f datapath.Fault) {
 	switch f.Kind {
 	case datapath.BadCompletion:
 		if ln.stopping == nil {
-			ln.status = f.Completion.Status
 			ln.stopping = c.failure(position, f.Completion)
 			c.repairLater(c.Data.Anchor().Announce)
 		}
 		// A queue pair that has failed a request is in the error state, and touches no memory any more.
 		c.Data.FailLane(position, ln.stopping, ln.harmless)
 	case datapath.BadPost:
-		err := f.Refusal(c.describe(ln))
+		err := f.Refusal(ln.String())
 		c.repairLater(func() { c.Halt(position, &engine.RankError{Rank: ln.peer, Err: err}, false) })
 	case datapath.BadPoll:
-		if m := &c.members[f.CQ]; !m.unpollable {
+		member := c.polled[f.CQ]
+		if m := c.members[member]; !m.unpollable {
 			m.unpollable = true
-			c.repairLater(func() { c.lose(f.CQ, "its CQ cannot be polled") })
+			c.repairLater(func() { c.lose(member, "its CQ cannot be polled") })
 		}
 	}
 }
@@ -52,7 +52,7 @@ func (c *Context) failure(position int, wc verbs.Completion) error {
 		gpu = op.OnGPU()
 	}
 	ln := &c.lanes[position]
-	return &engine.RankError{Rank: ln.peer, Err: c.Fabric.Failure(wc, what, c.describe(ln), gpu)}
+	return &engine.RankError{Rank: ln.peer, Err: ln.qp.NIC.Failure(wc, what, ln.String(), gpu)}
 }
 
 // Halt implements [engine.Context].
@@ -64,12 +64,13 @@ func (c *Context) Halt(position int, err error, harmless bool) {
 	c.Locked(func() {
 		c.Data.Lanes[position].Pause()
 		if ln.stopping == nil {
-			ln.stopping, ln.harmless = err, harmless
+			ln.stopping = err
+			ln.harmless = harmless
 		}
 	})
 	stuck := ln.qp.Halt()
 	if stuck != nil {
-		c.Log.Infof("stopping %s: %v", c.describe(ln), stuck)
+		c.Log.Infof("stopping %s: %v", ln, stuck)
 	}
 	c.Locked(func() {
 		c.Data.FailLane(position, ln.stopping, ln.harmless)
@@ -82,9 +83,9 @@ func (c *Context) Halt(position int, err error, harmless bool) {
 
 // lose fails every lane of a member.
 func (c *Context) lose(member int, why string) {
-	err := fmt.Errorf("%s has failed: %s; see dmesg", c.members[member].address, why)
+	err := fmt.Errorf("%s has failed: %s; see dmesg", c.members[member].nic.Name, why)
 	for position := range c.lanes {
-		if c.lanes[position].member == member {
+		if c.lanes[position].member() == member {
 			c.Halt(position, err, false)
 		}
 	}
@@ -105,12 +106,12 @@ func (c *Context) handleEvent(member int, e verbs.Event) {
 	case e.Kind == verbs.QPFailed && e.Fatal:
 		for position := range c.lanes {
 			ln := &c.lanes[position]
-			if ln.qp == nil || ln.qp.Number != e.QP || ln.member != member {
+			if ln.qp == nil || ln.qp.Number != e.QP || ln.member() != member {
 				continue
 			}
 			// A completion may know better what went wrong.
 			c.Locked(c.Data.Poll)
-			c.Halt(position, fmt.Errorf("%s reports: %s; see dmesg", c.describe(ln), e.Text), false)
+			c.Halt(position, fmt.Errorf("%s reports: %s; see dmesg", ln, e.Text), false)
 			// After this event, the queue pair need not flush its requests.
 			c.Locked(func() { c.Data.WriteOff(position, c.depth) })
 		}
@@ -120,13 +121,10 @@ func (c *Context) handleEvent(member int, e verbs.Event) {
 // watch acts on the devices' events and the data path's faults until the context is closed.
 func (c *Context) watch() {
 	ctx, cancel := context.WithCancel(context.Background())
-	c.wake = task.NewSignal()
-	events := c.Fabric.Watch(c.wake)
 	tasks := &task.Group{Ledger: c.Ledger, Panicked: c.Data.Anchor().Fail}
 	c.undo.Do(func() {
 		cancel()
 		tasks.Wait()
-		events.Close()
 	})
 	tasks.Go(func() {
 		for {
@@ -140,9 +138,9 @@ func (c *Context) watch() {
 			for _, repair := range repairs {
 				repair()
 			}
-			for _, e := range events.Take() {
-				for i := range c.members {
-					if e.NIC == c.members[i].nic {
+			for _, e := range c.events.Take() {
+				for i, m := range c.members {
+					if m != nil && e.NIC == m.nic {
 						c.handleEvent(i, e.Event)
 					}
 				}

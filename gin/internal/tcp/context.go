@@ -68,7 +68,8 @@ func (c *Context) panicked(err error) {
 // Offer implements [engine.Context].
 func (c *Context) Offer(int) wire.Message { return c.offer }
 
-// Connect implements [engine.Context].
+// Connect implements [engine.Context]. Streams are dialled on first use, so that
+// descriptors grow only with the peers that are really used.
 func (c *Context) Connect(_ context.Context, peer int, offer []byte) error {
 	parsed, err := stream.ParseOffer(offer)
 	if err != nil {
@@ -77,10 +78,6 @@ func (c *Context) Connect(_ context.Context, peer int, offer []byte) error {
 	c.links[peer] = &link{peer: peer, offer: parsed}
 	return nil
 }
-
-// Prove implements [engine.Context]. Streams are dialled on first use, so that
-// descriptors grow only with the peers that are really used.
-func (c *Context) Prove(context.Context) error { return nil }
 
 // Route implements [engine.Context].
 func (c *Context) Route(peer int) (nic, peerNIC string) {

@@ -38,6 +38,12 @@ type Transport interface {
 	Close() error
 }
 
+// Stopper is a [Transport] whose Halt only stops submitting, because stopping its NIC takes a blocking call.
+type Stopper interface {
+	// Stop makes the promise of the Halts so far come true. It is called without the owner word, perhaps again.
+	Stop()
+}
+
 // Route is how a connection runs at present, for reports.
 type Route struct {
 	NIC, PeerNIC, State string
@@ -137,6 +143,14 @@ func (c *Comm) wind(ctx context.Context) {
 	// The peer should have the reason before it meets the consequences.
 	c.farewell(err)
 	c.Locked(func() { c.transport.Halt(false) })
+	c.stop()
+}
+
+// stop follows each Halt, once the owner word has been given back.
+func (c *Comm) stop() {
+	if s, ok := c.transport.(Stopper); ok {
+		s.Stop()
+	}
 }
 
 func (c *Comm) farewell(err error) {
@@ -195,6 +209,7 @@ func (c *Comm) Abort(err error) {
 	c.Fail(abortError{err})
 	c.farewell(c.anchor.Cause())
 	c.Locked(func() { c.abort(err) })
+	c.stop()
 }
 
 // abort needs the owner word.
@@ -245,6 +260,7 @@ func (c *Comm) Close() error {
 		c.Data.Poll()
 		c.transport.Halt(true)
 	})
+	c.stop()
 	c.Tasks.Wait()
 	c.farewell(c.anchor.Cause())
 	err := c.transport.Close()

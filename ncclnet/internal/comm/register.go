@@ -57,6 +57,9 @@ func (c *Comm) Deregister(handle *datapath.Region) error {
 			c.abort(errs.Remote.Errorf("the connection was aborted: %s were deregistered during a transfer", unused.Memory()))
 		}
 	})
+	if c.Data.Failed() {
+		c.stop()
+	}
 	return c.release(handle, unused)
 }
 

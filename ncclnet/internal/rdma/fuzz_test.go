@@ -2,7 +2,6 @@ package rdma
 
 import (
 	"errors"
-	"reflect"
 	"testing"
 	"time"
 
@@ -12,26 +11,10 @@ import (
 	"keel/internal/ledger"
 	"keel/internal/peer"
 	"keel/internal/wire"
+	"keel/internal/worker"
 	"keel/ncclnet/internal/comm"
 	"keel/tests/simnic"
 )
-
-func FuzzMessage(f *testing.F) {
-	f.Add(wire.Encode(&message{Kind: kindPorts, Ports: make([]port, 2)}))
-	f.Add(wire.Encode(&message{Kind: kindOffer, Halves: []half{{Why: "no"}}}))
-	f.Add(wire.Encode(&message{Kind: kindCommit, Keep: []byte{0}, Credits: make([]byte, datapath.CreditSize), Text: "why"}))
-	f.Fuzz(func(t *testing.T, b []byte) {
-		m, err := parse(b)
-		if err != nil {
-			return
-		}
-		// Text may grow, and then be cut, when it is made printable.
-		again, err := parse(wire.Encode(m))
-		if err != nil || len(b) < wire.MaxText/3 && !reflect.DeepEqual(m, again) {
-			t.Fatalf("%+v came back as %+v, %v", m, again, err)
-		}
-	})
-}
 
 type raw []byte
 
@@ -115,7 +98,7 @@ func pipe(t *testing.T, in *core.Instance) (near, far *peer.Channel) {
 func converse(t *testing.T, in *core.Instance, nic *simnic.NIC, d *damage, limit time.Duration) (moved bool) {
 	device := in.Devices()[0]
 	request, heard := NewRequest(in, device, 0), new(Request)
-	if wire.Decode(d.apply(wire.Encode(request))[0], heard) != nil {
+	if wire.Decode(d.apply(wire.Encode(&request))[0], heard) != nil {
 		return false
 	}
 	var ends [2]*comm.Comm
@@ -128,9 +111,9 @@ func converse(t *testing.T, in *core.Instance, nic *simnic.NIC, d *damage, limit
 			t.Fatal(err)
 		}
 		if ends[i] = c; kind == datapath.Send {
-			c.Start(NewSender(c, request))
+			c.Start(NewSender(c, request, worker.ForThisThread()))
 		} else {
-			c.Start(NewReceiver(c, heard))
+			c.Start(NewReceiver(c, *heard, worker.ForThisThread()))
 		}
 		defer func() {
 			if err := errors.Join(c.Err(), c.Close()); errors.Is(err, errs.Internal) {

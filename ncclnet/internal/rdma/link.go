@@ -1,233 +1,162 @@
 // Package rdma carries a connection over reliable-connected queue pairs.
 //
-// The data path, which is in C, moves the messages. This package gives it the queue pairs.
-// When a path fails, both ends fence it and go on from the first group that the
-// receiver has not completed, on whatever pair of NICs still works.
+// The data path, which is in C, moves the messages, and package path finds queue pairs that work.
+// This package joins the two: it is the [path.Traffic] that knows what has been delivered and what
+// to send again. The receiver leads, since all that it sends is credits. When a path is replaced, both
+// ends go on from the first group that the receiver has not completed.
 package rdma
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"slices"
-	"time"
-	"unsafe"
+	"sync"
 
-	"keel/internal/clock"
-	"keel/internal/cmem"
+	"keel/internal/core"
 	"keel/internal/datapath"
-	"keel/internal/errs"
-	"keel/internal/fabric"
-	"keel/internal/mem"
-	"keel/internal/undo"
+	"keel/internal/path"
+	"keel/internal/peer"
+	"keel/internal/wire"
+	"keel/internal/worker"
 	"keel/ncclnet/internal/comm"
 	"keel/verbs"
 )
 
-// link is what the two ends have in common.
+const (
+	// probeDepth is the room that each send queue keeps for the probes of its path, or for its proof.
+	probeDepth = max(2*maxLaneProbes, path.ProofRequests)
+	// A group takes a write for each buffer and one to complete it. The last request is the marker that ends a drain.
+	senderDepth = datapath.MaxGroups*(datapath.MaxGroup+1) + probeDepth + peer.MaxProbes + 1
+	creditDepth = datapath.MaxCreditWrites + probeDepth + peer.MaxProbes
+	// Receives are posted a window at a time, when the last ones are all spoken for.
+	receiveDepth = 2*datapath.MaxGroups + 2
+)
+
+var (
+	loopbackQueue = verbs.QPConfig{Sends: datapath.MaxGroups, Receives: 1, Access: verbs.RemoteRead}
+	senderQueue   = verbs.QPConfig{Sends: senderDepth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead}
+	senderQueues  = path.Queues{First: senderQueue, Rest: senderQueue}
+	// Credits take the first lane.
+	receiverQueues = path.Queues{
+		First:    verbs.QPConfig{Sends: creditDepth, Receives: receiveDepth, Access: verbs.RemoteWrite},
+		Rest:     verbs.QPConfig{Sends: probeDepth, Receives: receiveDepth, Access: verbs.RemoteWrite},
+		Loopback: loopbackQueue,
+	}
+)
+
+// Request is what a sender opens the channel with.
+type Request struct {
+	path path.Request
+	// split is the sender's NCCL_IB_SPLIT_DATA_ON_QPS.
+	split bool
+}
+
+// NewRequest returns the request of a sender on a device.
+func NewRequest(in *core.Instance, d *core.Device, trafficClass int) Request {
+	return Request{path: path.NewRequest(in, d, trafficClass), split: in.Settings.IB.SplitData}
+}
+
+// Code implements [wire.Message].
+func (r *Request) Code(c *wire.Coder) {
+	r.path.Code(c)
+	c.Bool(&r.split)
+}
+
+// keeper is a [path.Leader] or a [path.Follower].
+type keeper interface {
+	Connect(ctx context.Context) error
+	Run(ctx context.Context) error
+	Close() error
+}
+
+// link is one end of a connection.
 type link struct {
-	*comm.Comm
-	block *block
-	lease *mem.Region // on block
-	watch *fabric.Watch
-	undo  undo.Stack
+	comm   *comm.Comm
+	data   *datapath.Net
+	keeper keeper
 	// split has a receiver stripe each group over all lanes, and not over one for each pair of NICs.
 	split bool
 
-	// These belong to the goroutine in Run.
-	epoch       uint32 // of the path
-	trial       path   // offered, and not yet committed
-	away        bool
-	announced   []*fabric.NIC // those of the path that was last published
-	portChanged bool          // a NIC of the path has gone down or changed its address since this was last looked at
+	// To change these takes Registering, stopping and the owner word, in that order; to read them, any one.
+	path  path.Path
+	lanes []path.Lane // as the data path numbers them
 
-	// To change path takes both Registering and the owner word; to read it, either.
-	path path
+	// stopping is held while queue pairs are put in the error state, and guards these.
+	stopping                       sync.Mutex
+	lanesStopped, loopbacksStopped bool
 
 	// The owner word guards these.
-	lanes   []datapath.Lane
-	fenced  bool
-	halted  bool  // for good
-	trouble error // the first fault of this path
-	blamed  uint8 // a bit for each pair on which a transfer failed
-	// These are as the last probe left them.
+	fenced bool
+	halted bool       // for good
+	fault  path.Fault // the first of this path
+	// These are as the last probe for the peer's life left them.
 	probesThen int
 	doneThen   uint32
 }
 
-// prepare acquires what outlives any path.
-func (l *link) prepare() (err error) {
-	pages, err := cmem.Map(l.Ledger, int(unsafe.Sizeof(block{})))
-	if err != nil {
-		return err
-	}
-	l.undo.Push(func() error { return cmem.Unmap(l.Ledger, pages) })
-	l.block = cmem.At[block](cmem.AddrOfBytes(pages))
-	l.lease = l.Memory.NewRegion(verbs.Memory{Addr: cmem.AddrOfBytes(pages), Size: uint64(len(pages))}, mem.Access{Strict: true})
-	l.undo.Push(l.lease.Close)
-	l.Data.SetRings(&l.block.rings)
-	l.watch = l.Fabric.Watch(l.Channel.Wake)
-	l.undo.Do(l.watch.Close)
-	return nil
+// NewSender returns the transport of a connection that this end has opened with r.
+func NewSender(c *comm.Comm, r Request, agent worker.Agent) comm.Transport {
+	l := newLink(c)
+	l.keeper = path.NewFollower(l.config(agent, senderQueues), r.path)
+	return l
 }
 
-// Close implements [comm.Transport].
-func (l *link) Close() error {
-	return errs.Join(l.trial.close(), l.path.close(), l.undo.Run())
+// NewReceiver returns the transport of a connection that a sender has opened with r.
+func NewReceiver(c *comm.Comm, r Request, agent worker.Agent) comm.Transport {
+	l := newLink(c)
+	l.split = r.split || c.Settings.IB.SplitData
+	l.keeper = path.NewLeader(l.config(agent, receiverQueues), r.path)
+	return l
 }
 
-// near reports whether GPU buffers of this connection may go through a NIC.
-func (l *link) near(nic *fabric.NIC) bool {
-	return slices.ContainsFunc(l.Device.NICs, nic.Near) && (nic.PeerMemory || !l.Device.PeerMemory) && (nic.DMABuf || !l.Device.DMABuf)
+func newLink(c *comm.Comm) *link {
+	l := &link{comm: c, data: c.Data}
+	c.Data.Anchor().OnFault = l.onFault
+	return l
 }
 
-// spares returns the other NICs that could take over, the nearest first.
-func (l *link) spares(gpu bool) []*fabric.NIC {
-	spares := slices.DeleteFunc(slices.Clone(l.Fabric.NICs), func(nic *fabric.NIC) bool {
-		return slices.Contains(l.Device.NICs, nic) || gpu && !l.near(nic)
-	})
-	home := l.Device.NICs[0]
-	slices.SortStableFunc(spares, func(a, b *fabric.NIC) int { return cmp.Compare(home.Distance(a), home.Distance(b)) })
-	return spares
+func (l *link) config(agent worker.Agent, queues path.Queues) path.Config {
+	c := l.comm
+	return path.Config{Instance: c.Instance, Device: c.Device, Channel: c.Channel, Agent: agent, Traffic: l, Queues: queues, SharedSize: datapath.RingsSize}
 }
 
-// survey returns the state of every NIC that may carry the connection.
-func (l *link) survey() []port {
-	ports := describePorts(l.Device.NICs, true)
-	return append(ports, describePorts(l.spares(l.Regions.HasGPUMemory()), false)...)
-}
+func (l *link) receives() bool { return l.comm.Kind == datapath.Receive }
 
-func describePorts(nics []*fabric.NIC, members bool) (ports []port) {
-	for _, nic := range nics {
-		address, err := nic.Address()
-		p := port{NIC: uint8(nic.Index), Member: members, Up: err == nil, Settled: nic.Settled(), Address: address}
-		if err != nil {
-			p.Address.Name, p.Why = nic.Name, err.Error()
-		}
-		ports = append(ports, p)
+// Run implements [comm.Transport].
+func (l *link) Run(ctx context.Context) error {
+	setup, cancel := l.comm.SetupContext(ctx)
+	err := l.keeper.Connect(setup)
+	cancel()
+	if err == nil {
+		err = l.keeper.Run(ctx)
 	}
-	return ports
-}
-
-// adopt moves the connection to the trial's pairs at some positions. The present
-// path, if any, is fenced. resume runs with the owner word, on the new path.
-func (l *link) adopt(positions []byte, epoch uint32, resume func() error) (err error) {
-	next, ok := l.trial.take(positions)
-	dropped := l.trial
-	l.trial = next
-	if l.released(dropped.close()); !ok {
-		return comm.Garbled(errors.New("it keeps a pair that was not built"))
+	if ending := l.comm.Channel.Ended(); ending != nil && errors.Is(err, ending.Err) {
+		l.conclude(ending)
 	}
-	l.Registering.Lock()
-	defer l.Registering.Unlock()
-	fault := l.equip(next, l.Regions.HasGPUMemory())
-	for _, p := range next {
-		if fault == nil {
-			fault = l.Regions.Register(context.Background(), p.nic.PD)
-		}
-	}
-	// GPU memory may have come since the survey. The next one leaves far NICs out.
-	if fault != nil && !next.explains(fault) && !errors.Is(fault, errFar) {
-		return fmt.Errorf("moving to another NIC: %w", fault)
-	}
-	lanes := next.lanes(&l.Settings.IB)
-	if len(lanes) > datapath.MaxLanes {
-		return comm.Garbled(fmt.Errorf("it keeps %d queue pairs", len(lanes)))
-	}
-	stripes := len(next)
-	if l.split {
-		stripes = len(lanes)
-	}
-	var cqs []*verbs.CQ
-	for _, p := range next {
-		cqs = append(cqs, p.cq)
-	}
-	l.Locked(func() {
-		if l.halted || l.Data.Failed() {
-			err = context.Canceled
-			return
-		}
-		l.path, l.trial = next, l.path
-		l.lanes, l.epoch = lanes, epoch
-		l.fenced, l.trouble, l.blamed = false, nil, 0
-		l.Data.Attach(cqs, lanes, stripes)
-		l.attachLoopbacks()
-		if fault != nil {
-			l.lost(fault)
-		} else {
-			for handle, r := range l.Regions.All {
-				setKeys(next, handle, r)
-			}
-		}
-		if err = resume(); err != nil {
-			l.Fail(err)
-		}
-	})
-	l.drop()
-	l.released(l.Regions.Trim(l.needs))
-	// An event that came during the trial was not for the path of that time.
-	l.portChanged = slices.ContainsFunc(l.path, (*pair).outdated) || l.portChanged
 	return err
 }
 
-// attachLoopbacks gives the data path the queue pairs for flushes. It needs the owner word.
-func (l *link) attachLoopbacks() {
-	for i, p := range l.path {
-		if p.flush != nil {
-			l.Data.AttachLoopback(i, p.flush.QP, cmem.AddrOf(l.block)+proofAt, p.block.LKey)
+// conclude finishes what the peer had satisfied before the channel ended.
+func (l *link) conclude(e *peer.Ending) {
+	l.comm.Locked(func() {
+		l.data.Poll()
+		// The receiver's last acknowledgement may have gone down with its queue pairs.
+		if e.Notice != nil && !l.receives() {
+			l.data.Settle(e.Notice.Done)
 		}
-	}
+		l.comm.Fail(e.Err)
+	})
 }
 
-// drop closes the trial.
-func (l *link) drop() {
-	l.released(errs.Join(l.trial.close(), l.lease.Trim(l.needs)))
-	l.trial = nil
-}
+// Close implements [comm.Transport].
+func (l *link) Close() error { return l.keeper.Close() }
 
-// released takes the outcome of giving up what is no longer used. A NIC that has
-// failed may refuse even that, which is no reason to fail the connection.
-func (l *link) released(err error) {
-	if err != nil {
-		l.Log.Warnf("%s: releasing a path that is not in use: %v", l, err)
-	}
-}
+// String implements [path.Traffic].
+func (l *link) String() string { return l.comm.String() }
 
-// arrive publishes the new path. cause is why the last one was left, if any.
-func (l *link) arrive(away bool, cause error, since clock.Instant) {
-	before := l.Route.Load()
-	route := comm.Route{State: "ok", Recoveries: before.Recoveries}
-	if route.NIC, route.PeerNIC = l.path.names(); away {
-		route.State = "rerouted"
+// Publish implements [path.Traffic].
+func (l *link) Publish(r path.Route) {
+	l.comm.Route.Store(&comm.Route{NIC: r.NIC, PeerNIC: r.PeerNIC, State: string(r.Condition), Recoveries: r.Moves})
+	if r.Condition != path.Recovering {
+		l.comm.Ready()
 	}
-	switch {
-	case before.State != "connecting":
-		route.Recoveries++
-		l.Monitor.Recoveries.Inc()
-		log := l.Log.Infof
-		if cause == nil {
-			cause = errors.New("its own ports work again")
-		} else {
-			log = l.logOfLeaving(l.announced, before.PeerNIC)
-		}
-		log("%s: moved from %s-%s to %s-%s in %s, because %v", l, before.NIC, before.PeerNIC, route.NIC, route.PeerNIC, clock.Since(since).Round(100*time.Microsecond), cause)
-	case away:
-		l.logOfLeaving(l.Device.NICs, "")("%s: using %s-%s, because %v", l, route.NIC, route.PeerNIC, cause)
-	}
-	l.announced = nil
-	for _, p := range l.path {
-		l.announced = append(l.announced, p.nic)
-	}
-	l.away = away
-	l.Route.Store(&route)
-	l.Ready()
-}
-
-// logOfLeaving returns the level at which to log that some NICs are not used.
-func (l *link) logOfLeaving(near []*fabric.NIC, far string) func(format string, args ...any) {
-	if l.Fabric.IsNews(near, fabric.FarEnd{Host: l.Channel.Peer().Host, NICs: far}) {
-		return l.Log.Warnf
-	}
-	return l.Log.Infof
 }

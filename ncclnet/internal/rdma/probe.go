@@ -1,54 +1,104 @@
 package rdma
 
+// There are two kinds of probe. One asks whether the peer lives, for package peer. The other asks
+// whether each lane still carries, for package path. A probe that cannot be posted costs only itself.
+
 import (
 	"slices"
 	"time"
 
-	"keel/internal/datapath"
+	"keel/internal/path"
 	"keel/internal/peer"
 )
 
-// congestion is how many times longer than at line rate queued data is allowed to take.
-const congestion = 4
+const (
+	// congestion is how many times longer than at line rate queued data is allowed to take.
+	congestion = 4
+	// maxLaneProbes is how many of the path's probes may be unanswered on a lane.
+	maxLaneProbes = 4
+)
 
 // Witness implements [comm.Transport].
-func (l *link) Witness() peer.Witness { return peer.Witness{Probe: l.probe} }
+func (l *link) Witness() peer.Witness { return peer.Witness{Probe: l.probePeer} }
 
-// probe implements [peer.Witness]. The peer's NIC answers an empty write for as long as
+// probePeer implements [peer.Witness]. The peer's NIC answers an empty write for as long as
 // the queue pair exists, whether or not the process runs.
-func (l *link) probe(limit int) peer.Probing {
-	l.Data.Lock()
-	defer l.Data.Unlock()
+func (l *link) probePeer(limit int) peer.Probing {
+	l.data.Lock()
+	defer l.data.Unlock()
 	if l.path == nil || l.halted {
 		return peer.Probing{}
 	}
-	l.Data.Poll()
-	probes, done := l.Data.Probes(), l.Data.Done()
+	l.data.Poll()
+	probes, done := l.data.Probes(), l.data.Done()
 	p := peer.Probing{Path: peer.Working, Answered: probes.Load() < l.probesThen || done != l.doneThen, Backlog: l.backlog()}
 	switch {
-	case slices.ContainsFunc(l.path, (*pair).outdated):
+	case slices.ContainsFunc(l.path, (*path.Pair).Outdated):
 		p.Path = peer.Down
-	case l.fenced || l.halted || l.trouble != nil:
+	case !l.carries():
 		p.Path = peer.Broken
 	case probes.Load() < limit:
-		// A probe that cannot be posted costs only itself.
-		if l.poke(&l.lanes[0], probes) == nil {
+		if l.lanes[0].Post(path.EmptyWrite, probes.ID()) == nil {
 			probes.Add(1)
 		}
 	}
-	l.probesThen, l.doneThen = probes.Load(), done
+	l.probesThen = probes.Load()
+	l.doneThen = done
 	p.InFlight = l.probesThen
 	return p
 }
 
+// carries reports whether the path takes work. It needs the owner word.
+func (l *link) carries() bool { return !l.fenced && !l.halted && l.fault.Err == nil }
+
 // backlog returns how long the unfinished sends may hold up a probe. It needs the owner word.
 func (l *link) backlog() time.Duration {
-	if l.Kind != datapath.Send {
+	if l.receives() {
 		return 0
 	}
 	var bits int64
-	for m := range l.Data.Unfinished {
+	for m := range l.data.Unfinished {
 		bits += 8 * int64(m.Size())
 	}
-	return time.Duration(congestion*bits/int64(max(l.Device.Speed, 1))) * time.Microsecond
+	return time.Duration(congestion*bits/int64(max(l.comm.Device.Speed, 1))) * time.Microsecond
+}
+
+// Progress implements [path.Traffic]. It counts groups.
+func (l *link) Progress() path.Progress {
+	// In this order, no more can be done than was submitted.
+	p := path.Progress{Done: l.data.Done()}
+	p.Submitted = l.data.Submitted()
+	// A group counts as submitted only with its last piece.
+	if l.data.Pieces().Load() > 0 {
+		p.Submitted++
+	}
+	return p
+}
+
+// Probe implements [path.Traffic].
+func (l *link) Probe(kind path.Probe) {
+	l.data.Lock()
+	defer l.data.Unlock()
+	if !l.carries() {
+		return
+	}
+	for i, lane := range l.lanes {
+		unanswered := l.data.LaneProbes(i)
+		if unanswered.Load() < maxLaneProbes && lane.Post(kind, unanswered.ID()) == nil {
+			unanswered.Add(1)
+		}
+	}
+}
+
+// Unanswered implements [path.Traffic].
+func (l *link) Unanswered() (pairs path.PairSet) {
+	l.data.Lock()
+	defer l.data.Unlock()
+	l.data.Poll()
+	for i := range l.lanes {
+		if l.data.LaneProbes(i).Load() > 0 {
+			pairs |= 1 << l.pairOf(i)
+		}
+	}
+	return pairs
 }

@@ -1,79 +1,134 @@
 package rdma
 
+// A region is always registered on the device's own NICs, so that the way home needs no locked
+// memory. It is registered on a spare only while the connection runs there, or is about to.
+
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
 
 	"keel/internal/datapath"
+	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/mem"
+	"keel/internal/path"
 	"keel/verbs"
 )
 
-var errFar = errors.New("is not under the same PCI switch")
-
 // Register implements [comm.Transport].
 func (l *link) Register(handle *datapath.Region, r *mem.Region) error {
-	m := r.Memory()
-	// Every member that still exists gets its keys now, while a dma-buf can.
-	for _, nic := range l.Device.NICs {
-		_, err := r.Register(nic.PD)
-		if err != nil && !nic.Dead() && !fabric.Unreachable(err) && (l.path.uses(nic.PD) || m.DMABuf != nil) {
+	c, m := l.comm, r.Memory()
+	atHome := true
+	for _, nic := range c.Device.NICs {
+		err := c.Fabric.WithRecall(func() error {
+			_, err := r.Register(nic.PD)
+			return err
+		})
+		// A dma-buf gets no second chance, since its descriptor will be closed.
+		if err != nil && !nic.Dead() && !fabric.Unreachable(err) && (l.path.Uses(nic.PD) || m.DMABuf != nil) {
 			return err
 		}
+		atHome = atHome && err == nil
 	}
 	if m.GPU && l.flushes() {
 		handle.RequireFlush()
 	}
-	err := l.equip(l.path, m.GPU)
-	for _, p := range l.path {
-		if err == nil {
-			_, err = r.Register(p.nic.PD)
-		}
-	}
-	switch {
+	recovers := c.Settings.RecoveryTimeout > 0
+	switch err := l.registerOnPath(r); {
 	case err == nil:
 		setKeys(l.path, handle, r)
-	case l.Settings.RecoveryTimeout > 0 && (l.path.explains(err) || errors.Is(err, errFar)):
+	case recovers && (l.path.Explains(err) || errors.Is(err, path.ErrFar) || atHome && l.path.HasSpare(c.Device)):
 		// The next path brings the keys and flush queue pairs that this one lacks.
-		l.Locked(func() { l.lost(err) })
+		l.Break(path.Fault{Err: err, Local: true})
 	default:
 		return err
 	}
-	return r.ReleaseDescriptor(l.Settings.RecoveryTimeout > 0 && len(l.spares(true)) > 0)
+	return r.ReleaseDescriptor(recovers && len(path.Spares(c.Instance, c.Device, true)) > 0)
 }
 
-func (l *link) flushes() bool { return l.Kind == datapath.Receive && !l.Settings.IB.NoFlush }
-
-// equip readies a path for GPU memory, if there is any. It needs Registering.
-func (l *link) equip(ps path, gpu bool) error {
-	for _, p := range ps {
-		if gpu && !l.near(p.nic) {
-			return fmt.Errorf("cannot use GPU memory: %s does not reach the peer, and %s, which does, %w; check the rails, and NCCL_CROSS_NIC=0", l.Device.Name, p.nic.Name, errFar)
+// registerOnPath readies the present path for one more region. It needs Registering.
+func (l *link) registerOnPath(r *mem.Region) error {
+	if r.Memory().GPU {
+		if err := l.equipForGPU(context.Background(), l.path); err != nil {
+			return err
 		}
-		if gpu && l.flushes() && !slices.ContainsFunc(ps, func(other *pair) bool { return other.nic == p.nic && other.flush != nil }) {
-			qp, err := p.newFlushQP()
-			if err != nil {
-				return err
-			}
-			l.Locked(func() {
-				p.flush = qp
-				l.attachLoopbacks()
-			})
+		l.comm.Locked(l.attachLoopbacks)
+	}
+	for _, p := range l.path {
+		if _, err := r.Register(p.NIC.PD); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *link) flushes() bool { return l.receives() && !l.comm.Settings.IB.NoFlush }
+
+// equipForGPU checks that a path may carry GPU memory, and gives each of its NICs a queue pair for flushes.
+func (l *link) equipForGPU(ctx context.Context, pairs path.Path) error {
+	c := l.comm
+	for _, p := range pairs {
+		if !path.ServesGPU(c.Settings, c.Device, p.NIC) {
+			return path.TooFar(c.Device, p.NIC)
+		}
+		equipped := slices.ContainsFunc(pairs, func(other *path.Pair) bool { return other.NIC == p.NIC && other.Loopback() != nil })
+		if !l.flushes() || equipped {
+			continue
+		}
+		if err := p.AddLoopback(ctx); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
 // setKeys needs a region that is registered on the path.
-func setKeys(ps path, handle *datapath.Region, r *mem.Region) {
-	for i, p := range ps {
-		handle.SetKeys(i, r.Keys(p.nic.PD))
+func setKeys(pairs path.Path, handle *datapath.Region, r *mem.Region) {
+	for position, p := range pairs {
+		// Only a path that has been vacated lacks them, and that carries nothing.
+		if mr := r.Keys(p.NIC.PD); mr != nil {
+			handle.SetKeys(position, mr)
+		}
 	}
 }
 
-// needs reports whether registrations in a domain are worth keeping.
-func (l *link) needs(pd *verbs.PD) bool {
-	return l.path.uses(pd) || slices.ContainsFunc(l.Device.NICs, func(nic *fabric.NIC) bool { return nic.PD == pd && !nic.Dead() })
+// OnGPU implements [path.Traffic].
+func (l *link) OnGPU() bool { return l.comm.Regions.HasGPUMemory() }
+
+// Prepare implements [path.Traffic].
+func (l *link) Prepare(ctx context.Context, next path.Path) error {
+	c := l.comm
+	if next.HasSpare(c.Device) && c.Fabric.RecallsLoans() {
+		return path.ErrRecalled
+	}
+	if l.OnGPU() {
+		if err := l.equipForGPU(ctx, next); err != nil {
+			return err
+		}
+	}
+	var domains []*verbs.PD
+	for _, p := range next {
+		domains = append(domains, p.NIC.PD)
+	}
+	if err := c.Regions.Register(ctx, domains...); err != nil {
+		return fmt.Errorf("moving to another NIC: %w", err)
+	}
+	return nil
+}
+
+// Trim implements [path.Traffic].
+func (l *link) Trim() error {
+	return l.comm.Regions.Trim(func(pd *verbs.PD) bool { return l.path.Uses(pd) || l.isHome(pd) })
+}
+
+// Vacate implements [path.Traffic]. The next path takes the flushes.
+func (l *link) Vacate() error {
+	l.Break(path.Fault{Local: true})
+	return errs.Join(l.stop(), l.comm.Regions.Trim(l.isHome))
+}
+
+func (l *link) isHome(pd *verbs.PD) bool {
+	return slices.ContainsFunc(l.comm.Device.NICs, func(nic *fabric.NIC) bool { return nic.PD == pd && !nic.Dead() })
 }

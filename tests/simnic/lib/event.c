@@ -76,6 +76,11 @@ void await_acknowledgements(const void *element) {
 int ibv_get_async_event(struct ibv_context *ibv, struct ibv_async_event *out) {
   struct context *context = CONTEXT(ibv);
   struct event *event = NULL;
+  int error = event_fault();
+  if (error) {
+    errno = error;
+    return -1;
+  }
   // The count stays ahead of the list where events were dropped.
   while (!event) {
     eventfd_t one;

@@ -58,6 +58,11 @@ int poll_fault(void) {
   return polls_fail ? count_call("ibv_poll_cq") : 0;
 }
 
+int event_fault(void) {
+  EXCLUSIVE;
+  return failing.nth && failing.only[0] ? count_call("ibv_get_async_event") : 0;
+}
+
 void simnic_fail_call(const struct simnic_call_fault *fault) {
   EXCLUSIVE;
   failing = *fault;

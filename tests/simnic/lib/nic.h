@@ -330,6 +330,7 @@ __attribute__((format(printf, 2, 3), cold)) void violation(const char *rule, con
 int call_fault(struct shard *shard, const char *call);
 int release_fault(const char *call);
 int poll_fault(void);
+int event_fault(void);
 bool wr_faults_armed(void);
 // Counts a request, and returns the fault that it meets, if any.
 bool wr_fault(const struct device *device, uint32_t size, struct simnic_wr_fault *out);
