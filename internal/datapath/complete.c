@@ -79,6 +79,7 @@ INLINE bool retire(struct keel_head *h, const struct ibv_wc *wc) {
 void keel_net_poll(struct keel_net *c) {
   poll_cqs(&c->head, retire);
   keel_net_advance(c);
+  if (c->meter.lanes) keel_meter_update(c);
 }
 
 // Step 2.
@@ -116,6 +117,7 @@ INLINE bool try_progress(struct keel_net *c) {
   } else {
     submit(c);
     poll_cqs(&c->head, retire);
+    if (RARELY(c->meter.lanes)) keel_meter_update(c);
   }
   unlock(&c->head);
   return true;

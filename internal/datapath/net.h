@@ -18,6 +18,12 @@ enum {
   // One write of credits in so many asks for a completion, and at most so many of those are outstanding.
   KEEL_SIGNAL_EVERY = 32,
   KEEL_MAX_SIGNALLED = 3,
+  // A smaller send tells more of a link's latency than of its rate, and is not timed.
+  KEEL_TIMED_BYTES = 16 << 10,
+  // The most groups that are timed until Go takes the result, which bounds what timing costs.
+  KEEL_TIMED_GROUPS = 256,
+  // The whole of a message, as a fraction.
+  KEEL_WHOLE = 1 << 16,
 };
 
 // A registration with one connection. Its address is NCCL's mhandle. All of it is set-up's.
@@ -91,6 +97,16 @@ struct keel_loopback {
   uint32_t lkey;
 };
 
+// How long each pair of NICs has had large sends outstanding: see meter.c.
+struct keel_meter {
+  uint64_t lanes;    // owner: those that have been busy since the last reading; 0 while nothing is timed
+  uint64_t read_ns;  // owner: when that was
+  // Owner, with STORE for Go, which reads them without the owner word. They are never reset, and wrap.
+  uint64_t busy_ns[KEEL_NICS];
+  uint32_t groups;  // how many have been timed
+  uint32_t taken;   // Go, with STORE: how many of those its last sample covered
+};
+
 // Work requests that are outstanding, outside any group. The owner raises a counter when it posts one
 // whose id is the counter's address, and the completion lowers it.
 enum keel_counter { KEEL_CREDIT_WRITES, KEEL_PROBES, KEEL_MARKERS, KEEL_PIECES, KEEL_COUNTERS };
@@ -123,10 +139,16 @@ struct keel_net {
   uint32_t nlanes;         // set-up
   uint32_t stripes;        // set-up: how many lanes the receiver gives each group
   uint32_t max_piece;      // set-up: the most that the path's ports take in one write
+  uint32_t large;          // set-up: a larger send is timed, or goes in pieces
   uint32_t pieces_sent;    // owner: of each share of the first group that is not submitted
   uint32_t turn;           // owner: the first of those for the next group
   uint32_t credit_writes;  // owner: since the path was attached
   uint32_t counters[KEEL_COUNTERS];  // owner, with STORE for Go's waits
+
+  struct keel_meter meter;
+  // Owner: unless the shares are even, where that of each pair of NICs begins, as a fraction.
+  bool uneven;
+  uint32_t share_starts[KEEL_NICS];
 
   struct keel_message *filling[KEEL_GROUP];  // caller
   struct keel_group groups[KEEL_GROUPS];
@@ -155,6 +177,8 @@ void keel_post_sends(struct keel_net *c);
 void keel_post_credits(struct keel_net *c);
 uint32_t keel_make_credits(struct keel_net *c);
 void keel_post_flush(struct keel_net *c, struct keel_message *m);
+void keel_meter_start(struct keel_net *c, const struct keel_group *g);
+void keel_meter_update(struct keel_net *c);
 
 // For the caller, if the owner word is free. Both return KEEL_OK, so that a call can end by jumping to them.
 int keel_net_try_submit(struct keel_net *c);

@@ -63,6 +63,12 @@ func (n *Net) Attach(cqs []*verbs.CQ, lanes []Lane, stripes int) {
 	}
 	c.max_piece = C.uint32_t(piece)
 	c.pieces_sent = 0
+	c.large = c.max_piece
+	if len(cqs) > 1 {
+		c.large = min(c.large, C.KEEL_TIMED_BYTES)
+	}
+	c.uneven = false
+	c.meter.lanes = 0
 	for i, l := range lanes {
 		// A message that is split also ends with a write of its own.
 		l.AdaptiveAbove = min(l.AdaptiveAbove, piece)

@@ -6,6 +6,7 @@
 //  4. The group is submitted at once, or with others at the next test: see post_group.
 //  5. keel_post_sends builds one chain of writes for each lane that the waiting groups use, and posts it.
 //     A group's last write on a lane has an immediate, which completes the receive. Only a chain's last write is signalled.
+//     On several pairs of NICs, each carries a share of the message. The shares are even unless Go has set others.
 //     A message that is more than a port takes in one write goes in pieces, all but the last ahead of its group.
 //
 // complete.c goes on from there. On TCP there are no credits, and Go does step 5.
@@ -150,7 +151,23 @@ static inline uint32_t stripe_of(const struct keel_net *c, const struct keel_gro
   return lane >= g->first_lane ? lane - g->first_lane : lane + c->nlanes - g->first_lane;
 }
 
-static inline struct share share_of(const struct keel_group *g, const struct keel_message *m, uint32_t stripe) {
+// Where a stripe begins if the shares are uneven. The pairs of NICs take the stripes in turn, in one round or more.
+static inline uint32_t start_of(const struct keel_net *c, const struct keel_group *g, uint32_t size, uint32_t stripe) {
+  if (stripe == g->stripes) return size;
+  uint32_t pairs = c->head.ncqs;
+  uint32_t rounds = (g->stripes + pairs - 1) / pairs;
+  uint64_t fraction = (stripe / pairs * KEEL_WHOLE + c->share_starts[stripe % pairs]) / rounds;
+  uint32_t start = ((uint32_t)(size * fraction / KEEL_WHOLE) + STRIPE_UNIT / 2) & -STRIPE_UNIT;
+  return start < size ? start : size;
+}
+
+APART struct share uneven_share_of(const struct keel_net *c, const struct keel_group *g, uint32_t size, uint32_t stripe) {
+  uint32_t start = start_of(c, g, size, stripe);
+  return (struct share){start, start_of(c, g, size, stripe + 1) - start};
+}
+
+static inline struct share share_of(const struct keel_net *c, const struct keel_group *g, const struct keel_message *m, uint32_t stripe) {
+  if (RARELY(c->uneven)) return uneven_share_of(c, g, m->size, stripe);
   uint32_t size = g->stripes == 1 ? m->size : ((m->size + g->stripes - 1) / g->stripes + STRIPE_UNIT - 1) & -STRIPE_UNIT;
   uint32_t offset = stripe * size;
   if (offset >= m->size) return (struct share){0};
@@ -169,7 +186,7 @@ APART struct keel_wr *write_share(struct keel_net *c, uint32_t index, struct kee
   enum ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;
   uint32_t position = g->position;
   for (const struct keel_message *m = g->first; m; m = next_of(m), position++) {
-    struct share s = share_of(g, m, stripe);
+    struct share s = share_of(c, g, m, stripe);
     if (!s.size) continue;
     uint32_t sent = leading_pieces(c, s) * c->max_piece;
     if (ends_with_data(lane, g)) opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
@@ -237,7 +254,7 @@ APART bool post_leading_pieces(struct keel_net *c, const struct keel_group *g) {
     struct keel_wr *w = chain;
     uint32_t position = g->position;
     for (const struct keel_message *m = g->first; m; m = next_of(m), position++) {
-      struct share s = share_of(g, m, stripe_of(c, g, index));
+      struct share s = share_of(c, g, m, stripe_of(c, g, index));
       if (c->pieces_sent >= leading_pieces(c, s)) continue;
       uint32_t offset = s.offset + c->pieces_sent * c->max_piece;
       write_piece(lane, w++, IBV_WR_RDMA_WRITE, (uintptr_t)outstanding, m, credit_at(c, position), offset, c->max_piece);
@@ -250,14 +267,21 @@ APART bool post_leading_pieces(struct keel_net *c, const struct keel_group *g) {
   return !*outstanding;
 }
 
+// Reports whether a large group may be submitted now.
+APART bool admit_large(struct keel_net *c, const struct keel_group *g, bool is_first) {
+  // Pieces must not overtake the groups before them, so those leave first, and the next call goes on.
+  if (g->largest > c->max_piece) return is_first && post_leading_pieces(c, g);
+  keel_meter_start(c, g);
+  return true;
+}
+
 void keel_post_sends(struct keel_net *c) {
   uint32_t first = c->submitted;
   uint32_t end = first;
   uint64_t used = 0;
   for (uint32_t posted = LOAD(c->posted); end != posted && assign_lanes(c, group_at(c, end)); end++) {
     const struct keel_group *g = group_at(c, end);
-    // Pieces must not overtake the groups before them, so those leave first, and the next call goes on.
-    if (RARELY(g->largest > c->max_piece) && (end != first || !post_leading_pieces(c, g))) break;
+    if (RARELY(g->largest > c->large) && !admit_large(c, g, end == first)) break;
     used |= g->lanes;
   }
   STORE(c->submitted, end);

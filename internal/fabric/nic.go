@@ -39,6 +39,7 @@ type NIC struct {
 
 	fabric   *Fabric
 	realPath string
+	cpu      string // as cpuOf names it
 
 	// These are written with mu and read without, since a look-up holds it across verbs calls.
 	address atomic.Pointer[Address] // nil while the port cannot be used
@@ -71,6 +72,7 @@ func (f *Fabric) newNIC(d *verbs.Device, port int, term settings.Term) (*NIC, er
 		n.Name = fmt.Sprintf("%s_p%d", d.Name, port)
 	}
 	n.PCIPath = mergedPath(n.realPath, f.settings.IB.MergeVFs)
+	n.cpu = cpuOf(n.realPath)
 	n.neighbours.init()
 	var err error
 	n.Port, err = n.lookUp()

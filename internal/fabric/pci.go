@@ -1,10 +1,14 @@
 package fabric
 
 import (
+	"fmt"
+	"os"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 
+	"keel/internal/settings"
 	"keel/verbs"
 )
 
@@ -65,9 +69,34 @@ func (n *NIC) sameCard(other *NIC) bool {
 	return sameSlot || n.Device.GUID != 0 && n.Device.GUID == other.Device.GUID
 }
 
-// Near reports whether other is on the same card or under the same PCI switch,
-// and so has the same way to any GPU.
-func (n *NIC) Near(other *NIC) bool {
+// Level returns how far other is, and so how much longer its way is to a GPU beside this NIC.
+func (n *NIC) Level(other *NIC) settings.Level {
+	switch {
+	case n.near(other):
+		return settings.PXB
+	case n.cpu != "" && n.cpu == other.cpu:
+		return settings.PHB
+	}
+	return settings.SYS
+}
+
+// cpuOf names the CPU that a place on the bus belongs to: its NUMA node, or failing that its host bridge.
+func cpuOf(path string) string {
+	if path == "" {
+		return ""
+	}
+	node, _ := os.ReadFile(filepath.Join(path, "numa_node")) // a kernel without NUMA has none
+	if n, err := strconv.Atoi(strings.TrimSpace(string(node))); err == nil && n >= 0 {
+		return fmt.Sprint("node", n)
+	}
+	for busID.MatchString(filepath.Base(path)) {
+		path = filepath.Dir(path)
+	}
+	return path
+}
+
+// near reports whether other is on the same card or under the same PCI switch.
+func (n *NIC) near(other *NIC) bool {
 	// A switch's upstream port lies under a root port, and each card under a downstream port of its own.
 	_, shared := n.hops(other)
 	underOneSwitch := shared >= 2 && filepath.Dir(n.realPath) != filepath.Dir(other.realPath)

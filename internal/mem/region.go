@@ -25,6 +25,7 @@ type Region struct {
 	dmabuf      *verbs.DMABuf // the descriptor that can be used now, if any
 	kept        *descriptor
 	closed      bool
+	keepsOrder  func(*verbs.PD) bool // nil for nowhere
 
 	claims []claim // the registry's lock guards it; each is on another NIC, and is finished
 }
@@ -56,6 +57,25 @@ func (r *Region) Keys(pd *verbs.PD) *verbs.MR {
 		}
 	}
 	return nil
+}
+
+// WithKeys calls use with the region's registration in a NIC's domain, and reports whether it has one.
+// The region is not closed meanwhile, so use must not wait.
+func (r *Region) WithKeys(pd *verbs.PD, use func(*verbs.MR) error) (found bool, err error) {
+	r.registering.Lock()
+	defer r.registering.Unlock()
+	mr := r.Keys(pd)
+	if mr == nil {
+		return false, nil
+	}
+	return true, use(mr)
+}
+
+// KeepOrderIn has later registrations in some domains do without relaxed ordering.
+func (r *Region) KeepOrderIn(domains func(*verbs.PD) bool) {
+	r.registering.Lock()
+	defer r.registering.Unlock()
+	r.keepsOrder = domains
 }
 
 // Register returns the region's registration in a NIC's domain, which it makes if need be.
@@ -93,7 +113,8 @@ func (r *Region) UseWithoutNIC() error {
 // register needs r.registering.
 func (r *Region) register(pd *verbs.PD, readOnly bool) (*verbs.MR, error) {
 	registry := r.registry
-	key := registrationKey{pages: pagesOf(r.memory), use: use{pd: pd, rights: r.access.rights(readOnly, registry.relaxedOrdering)}}
+	relaxed := registry.relaxedOrdering && (r.keepsOrder == nil || !r.keepsOrder(pd))
+	key := registrationKey{pages: pagesOf(r.memory), use: use{pd: pd, rights: r.access.rights(readOnly, relaxed)}}
 	m := r.memory
 	m.DMABuf = r.dmabuf
 	c := registry.claim(key, r.access.Reach != Window)

@@ -2,8 +2,6 @@ package path
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"slices"
 
 	"keel/internal/core"
@@ -46,33 +44,6 @@ func Survey(members, spares []*fabric.NIC) (ports []Port) {
 		ports = append(ports, Port{NIC: uint8(nic.Index), Member: i < len(members), Settled: nic.Settled(), Address: address, Failure: FailureOf(err)})
 	}
 	return ports
-}
-
-// ServesGPU reports whether GPU memory that is meant for a device may go through a NIC.
-func ServesGPU(s *settings.Settings, d *core.Device, nic *fabric.NIC) bool {
-	canRegister := (nic.PeerMemory || !d.PeerMemory) && (nic.DMABuf || !d.DMABuf)
-	// With NCCL_IB_SUBNET_AWARE_ROUTING, NCCL itself takes a NIC at any distance.
-	return canRegister && (s.IB.SubnetAware || slices.ContainsFunc(d.NICs, nic.Near))
-}
-
-// ErrFar marks the error of [TooFar].
-var ErrFar = errors.New("is not under the same PCI switch")
-
-// TooFar is the error for GPU memory on a path whose NIC does not serve it.
-func TooFar(d *core.Device, nic *fabric.NIC) error {
-	return fmt.Errorf("cannot use GPU memory: %s does not reach the peer, and %s, which does, %w; check the rails, and NCCL_CROSS_NIC=0", d.Name, nic.Name, ErrFar)
-}
-
-// Spares returns the NICs that could take over from a device, the nearest first.
-func Spares(in *core.Instance, d *core.Device, gpu bool) (spares []*fabric.NIC) {
-	for _, nic := range in.Fabric.Ports {
-		if !slices.Contains(d.NICs, nic) && (!gpu || ServesGPU(in.Settings, d, nic)) {
-			spares = append(spares, nic)
-		}
-	}
-	home := d.NICs[0]
-	slices.SortStableFunc(spares, func(a, b *fabric.NIC) int { return cmp.Compare(home.Distance(a), home.Distance(b)) })
-	return spares
 }
 
 // Candidate is a port of each end, between which a pair could be built.
@@ -189,7 +160,8 @@ var errUnresolvable = errs.Remote.Errorf("%w", Failure{Unresolved, "the devices'
 
 // forConnecting orders the usable candidates of a first path, in tiers. An address that does not
 // resolve costs a second each time, as where hosts are cabled to each other with a subnet for each
-// cable. So once home has done that, candidates on one subnet come first, and those known for it last.
+// cable. So once home has done that, or from the start with NCCL_IB_SUBNET_AWARE_ROUTING, candidates
+// on one subnet come first. Those that are known for it come last.
 func (ch choice) forConnecting(in *core.Instance, failed *failures) []choice {
 	ch = choice{failed.usable(ch.home), failed.usable(ch.others)}
 	unresolvable, rest := ch.split(func(c Candidate) bool { return in.Fabric.Ports[c.Local.NIC].Unresolvable(c.Remote.Address) })
@@ -200,7 +172,8 @@ func (ch choice) forConnecting(in *core.Instance, failed *failures) []choice {
 	}
 	direct := onOneSubnet(&in.Settings.IB)
 	promising := func(c Candidate) bool { return failed.kind(c) != Unresolved || direct(c) }
-	if slices.ContainsFunc(rest.home, promising) || !failed.has(Unresolved) {
+	isHomeInDoubt := failed.has(Unresolved) && !slices.ContainsFunc(rest.home, promising)
+	if !isHomeInDoubt && !in.Settings.IB.SubnetAware {
 		return []choice{rest, unresolvable}
 	}
 	near, routed := rest.split(direct)

@@ -70,6 +70,7 @@ type end struct {
 	// borrows says that the end is counted among the fabric's loans.
 	borrows bool
 	route   Route
+	slow    PairSet // those in route.Slow
 	// portChanged says that a port of the path has gone down or changed its address since this was last looked at.
 	portChanged bool
 	stall       stallWatch
@@ -120,7 +121,7 @@ func (e *end) recovers() bool { return e.settings.RecoveryTimeout > 0 }
 
 // survey returns the state of every NIC that may carry the connection.
 func (e *end) survey() []Port {
-	return Survey(e.device.NICs, Spares(e.in, e.device, e.traffic.OnGPU()))
+	return Survey(e.device.NICs, Spares(e.settings, e.in.Fabric, e.device, e.traffic.OnGPU()))
 }
 
 // prepare has the traffic acquire what it would need on some pairs of the trial.
@@ -183,17 +184,13 @@ func (e *end) fence(ctx context.Context) error {
 	return e.traffic.Fence(ctx)
 }
 
-func (e *end) publish(c Condition) {
-	e.route.Condition = c
-	e.traffic.Publish(e.route)
-}
-
 // move is why and since when a connection has been looking for the path that it takes.
 type move struct {
 	// cause is nil for a first path at home, and for a return there.
 	cause error
 	since clock.Instant
 	away  bool
+	left  Names // as in [Route]
 }
 
 // adopt makes some pairs of the trial the path. The present one, if any, is fenced. tell gets what
@@ -249,38 +246,6 @@ func (e *end) keepsMemoryIn(pd *verbs.PD) bool {
 // failed may refuse even that, which is no reason to fail the connection.
 func (e *end) warnOfRelease(err error) {
 	e.in.Log.Warnf("%s: releasing a path that is not in use: %v", e.traffic, err)
-}
-
-// announce logs and publishes the new path.
-func (e *end) announce(old Path, m move) {
-	before := e.route
-	e.route.NIC, e.route.PeerNIC = e.path.names()
-	switch {
-	case old != nil:
-		e.route.Moves++
-		e.in.Monitor.Recoveries.Inc()
-		log, cause := e.in.Log.Infof, errors.New("its own ports work again")
-		if m.cause != nil {
-			log, cause = e.logOfLeaving(old.nics(), before.PeerNIC), m.cause
-		}
-		took := clock.Since(m.since).Round(100 * time.Microsecond)
-		log("%s: moved from %s-%s to %s-%s in %s, because %v", e.traffic, before.NIC, before.PeerNIC, e.route.NIC, e.route.PeerNIC, took, cause)
-	case m.away:
-		e.logOfLeaving(e.device.NICs, "")("%s: using %s-%s, because %v", e.traffic, e.route.NIC, e.route.PeerNIC, m.cause)
-	}
-	if m.away {
-		e.publish(Rerouted)
-	} else {
-		e.publish(AtHome)
-	}
-}
-
-// logOfLeaving returns the level at which to log that some NICs are not used.
-func (e *end) logOfLeaving(near []*fabric.NIC, far string) func(format string, args ...any) {
-	if e.in.Fabric.IsNews(near, fabric.FarEnd{Host: e.channel.Peer().Host, NICs: far}) {
-		return e.in.Log.Warnf
-	}
-	return e.in.Log.Infof
 }
 
 // takeEvents acts on the devices' events.

@@ -28,6 +28,8 @@ const (
 	Unanswered
 	// Unresolved is an address that has not answered ARP.
 	Unresolved
+	// Rejected is a proof that a NIC has refused to carry out. That stops the queue pair, so the other end's proof fails too.
+	Rejected
 )
 
 // Failure is why a port or a pair does not work, as it crosses the wire. The zero Failure is none.

@@ -16,7 +16,10 @@ import (
 // Follower is the end that builds what the leader offers, and reports what it sees of the path.
 type Follower struct {
 	end
-	class fabric.Class
+	class   fabric.Class
+	stripes Stripes
+	balance balance
+	sampler sampler
 
 	// stopped is when the path was found broken or was fenced, or 0. cause is what this end has found.
 	stopped clock.Instant
@@ -26,8 +29,8 @@ type Follower struct {
 }
 
 // NewFollower returns the follower of a connection that it has opened with request.
-func NewFollower(c Config, request Request) *Follower {
-	f := &Follower{class: request.Class}
+func NewFollower(c Config, request Request, stripes Stripes) *Follower {
+	f := &Follower{class: request.Class, stripes: stripes}
 	f.init(c)
 	return f
 }
@@ -43,7 +46,9 @@ func (f *Follower) Connect(ctx context.Context) error {
 
 // Run follows the leader until no path is left or ctx ends.
 func (f *Follower) Run(ctx context.Context) error {
+	defer f.in.Fabric.Patrol.Add(f.takeSample)()
 	for {
+		f.rebalance()
 		if err := f.report(ctx); err != nil {
 			return err
 		}
@@ -176,11 +181,12 @@ func (f *Follower) commit(ctx context.Context, m *message) error {
 	if m.Number != f.trialNumber || f.path != nil && !f.fenced || lanes > datapath.MaxLanes {
 		return errUnexpected
 	}
-	why := move{cause: f.cause, since: f.stopped, away: m.Away}
+	why := move{cause: f.cause, since: f.stopped, away: m.Away, left: m.Left}
 	if why.cause == nil && m.Failure.Kind != NoFailure {
 		why.cause = fmt.Errorf("the peer found that %w", m.Failure)
 	}
 	f.stopped = 0
 	f.cause = nil
+	f.balance = balance{}
 	return f.adopt(ctx, m.Keep, m.Checkpoint, why, func([]byte) {})
 }

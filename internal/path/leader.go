@@ -44,7 +44,7 @@ type attempt struct {
 	// Surveying sets these for each round.
 
 	batches [][]Candidate // yet to be offered
-	homes   int           // how many pairs a path at home has
+	home    []Candidate   // those of a path at home
 	atHome  int           // how many of those the present path has
 	isLast  bool
 
@@ -262,15 +262,16 @@ func (l *Leader) reject(err error) {
 // commit is [Committing].
 func (l *Leader) commit(ctx context.Context) (State, error) {
 	a := &l.attempt
-	m := move{cause: a.cause, since: a.start, away: len(a.keep) < a.homes || !a.offered[a.keep[0]].home}
+	m := move{cause: a.cause, since: a.start, away: len(a.keep) < len(a.home) || !a.offered[a.keep[0]].home}
 	if a.purpose == connect {
 		m.cause = a.failures.err()
 	}
+	m.left = l.leftFor(m)
 	err := l.adopt(ctx, a.keep, nil, m, func(checkpoint []byte) {
 		// The follower must not go on without the checkpoint. If the new path has broken already,
 		// it stays fenced until the next.
 		if checkpoint != nil {
-			l.channel.Send(&message{Kind: kindCommit, Number: l.trialNumber, Keep: a.keep, Away: m.away, Checkpoint: checkpoint, Failure: FailureOf(m.cause)})
+			l.channel.Send(&message{Kind: kindCommit, Number: l.trialNumber, Keep: a.keep, Away: m.away, Left: m.left.atPeer(), Checkpoint: checkpoint, Failure: FailureOf(m.cause)})
 		}
 	})
 	if a.purpose != connect {
@@ -330,7 +331,7 @@ func (l *Leader) restFromConnecting(ctx context.Context) error {
 	}
 	if waited > leastPatience && !a.warned {
 		a.warned = true
-		l.logOfLeaving(l.device.NICs, "")("%s: still connecting: %v", l.traffic, err)
+		l.logOfLeaving(l.device.NICs, Names{})("%s: still connecting: %v", l.traffic, err)
 	}
 	return l.pause(ctx, connectPause(l.settings, &a.failures, a.round-connectRounds))
 }
@@ -405,6 +406,10 @@ func (l *Leader) takeReport(m *message) {
 		l.portChanged = true
 	case kindStalled:
 		l.silence.reported = true
+	case kindRates:
+		if len(m.Percents) == len(l.path) {
+			l.announceRates(m.Percents)
+		}
 	default:
 	}
 }

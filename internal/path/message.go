@@ -43,7 +43,7 @@ const (
 	kindOffer               // has Pairs, and so has the reply
 	kindPrepare             // has Keep; the reply has Failure
 	kindFence
-	kindCommit  // has Keep, Away, Checkpoint, and as Failure why the last path was left
+	kindCommit  // has Keep, Away, Left, Checkpoint, and as Failure why the last path was left
 	kindAbandon // drops the trial
 	kindHeard   // answers a report of a stall
 
@@ -53,6 +53,7 @@ const (
 	kindBroken // has Failure and Blamed
 	kindPortChanged
 	kindStalled
+	kindRates // has Percents
 )
 
 // message has the fields of every kind.
@@ -66,7 +67,11 @@ type message struct {
 	// Keep is positions among the offered pairs.
 	Keep []byte
 	// Away says that the kept pairs are not all those of home.
-	Away       bool
+	Away bool
+	// Left is for the follower's [Route].
+	Left Names
+	// Percents is the rate of each pair of the path, against the fastest.
+	Percents   []byte
 	Checkpoint []byte
 	Failure    Failure
 	Blamed     PairSet
@@ -79,6 +84,8 @@ func (m *message) Code(c *wire.Coder) {
 	wire.List(c, &m.Pairs, datapath.MaxNICs, (*endpoints).Code)
 	c.Bytes(&m.Keep, datapath.MaxNICs)
 	c.Bool(&m.Away)
+	m.Left.Code(c)
+	c.Bytes(&m.Percents, datapath.MaxNICs)
 	c.Bytes(&m.Checkpoint, maxCheckpoint)
 	m.Failure.Code(c)
 	wire.Int(c, &m.Blamed)

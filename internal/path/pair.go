@@ -4,13 +4,13 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync/atomic"
 
 	"keel/internal/core"
 	"keel/internal/errs"
 	"keel/internal/fabric"
 	"keel/internal/undo"
+	"keel/internal/worker"
 	"keel/verbs"
 )
 
@@ -28,6 +28,7 @@ type Pair struct {
 	followerNIC uint8
 	scratchKey  uint32 // by which the peer reaches this end's memory
 	queues      *Queues
+	agent       worker.Agent
 	loopback    atomic.Pointer[fabric.QP]
 	undo        undo.Stack
 }
@@ -169,16 +170,9 @@ func (ps Path) nics() (nics []*fabric.NIC) {
 	return nics
 }
 
-// names returns the NICs at this end and at the peer's.
-func (ps Path) names() (local, remote string) {
-	var here, there []string
-	for _, nic := range ps.nics() {
-		here = append(here, nic.Name)
-	}
+func (ps Path) names() (n Names) {
 	for _, p := range ps {
-		if !slices.Contains(there, p.PeerAddress.Name) {
-			there = append(there, p.PeerAddress.Name)
-		}
+		n.add(p.NIC.Name, p.PeerAddress.Name)
 	}
-	return strings.Join(here, "+"), strings.Join(there, "+")
+	return n
 }

@@ -102,6 +102,9 @@ func (p *Proof) Err(ends string, isFirst bool) error {
 	if p.status != verbs.Success {
 		kind, outcome = Conclusive, "failed with "+p.status.String()
 	}
+	if p.status != verbs.Success && !p.status.BlamesPath() {
+		kind = Rejected
+	}
 	history := "which does not work now"
 	if isFirst {
 		history = "which has never worked; check that the two ports are on one network, the GID index, the switches' MTU, and firewalls for UDP port 4791"

@@ -40,7 +40,7 @@ func (l *Leader) surveyBoth(ctx context.Context) (State, error) {
 		return Surveying, garbled(fmt.Errorf("it names members for %d pairs of NICs, and before for %d", len(ch.home), l.widest))
 	}
 	ch = ch.bySubnet(&l.settings.IB)
-	a.homes = len(ch.home)
+	a.home = slices.Clone(ch.home)
 	switch a.purpose {
 	case connect:
 		l.planConnecting(ch)
@@ -56,7 +56,7 @@ func (l *Leader) surveyBoth(ctx context.Context) (State, error) {
 func (l *Leader) planFirstRound() {
 	a, ib := &l.attempt, &l.settings.IB
 	home := choice{home: choose(Survey(l.device.NICs, nil), l.request.Ports).home}
-	a.homes = len(home.home)
+	a.home = home.home
 	// A whole survey may show ports on one subnet.
 	_, routed := home.split(onOneSubnet(ib))
 	if !ib.SubnetAware || len(routed.home) == 0 {
@@ -69,7 +69,7 @@ func (l *Leader) planConnecting(ch choice) {
 	if a.round == 1 {
 		// Home has just had its turn, and would hold the others up unless its fault may have passed.
 		ch.home = slices.DeleteFunc(ch.home, func(c Candidate) bool {
-			return a.failures.kind(c) == Conclusive || a.failures.kind(c) == Unanswered
+			return slices.Contains([]FailureKind{Conclusive, Rejected, Unanswered}, a.failures.kind(c))
 		})
 	}
 	a.batches = batches(ch.forConnecting(l.in, &a.failures)...)

@@ -71,7 +71,8 @@ func (s *Search) Next(home Candidate, local, remote []Port) (next Candidate, fou
 	}
 	s.round++
 	s.tried = nil
-	if !awaitsHome && !s.failures.mayPass(s.in.Settings, s.round, waited) {
+	// Each candidate gets a second try, as it does from a leader.
+	if s.round > 1 && !awaitsHome && !s.failures.mayPass(s.in.Settings, s.round, waited) {
 		return Candidate{}, false, cmp.Or(s.failures.err(), errNoPorts)
 	}
 	s.rested = clock.Now().Add(connectPause(s.in.Settings, &s.failures, s.round-1))

@@ -2,7 +2,9 @@ package path
 
 import (
 	"context"
+	"time"
 
+	"keel/internal/datapath"
 	"keel/verbs"
 )
 
@@ -40,6 +42,18 @@ type Traffic interface {
 	Unanswered() PairSet
 }
 
+// Stripes is the side of a follower's traffic that divides its work among the pairs of a path. On a new path the shares are even.
+type Stripes interface {
+	// BusyTimes returns how long the pairs at each position have been busy with their shares, on all paths so far. It reports
+	// false unless so many units of work have been timed since it last reported true. The patrol calls it, so it never waits.
+	BusyTimes(leastWork int) (Times, bool)
+	// SetShares divides further work in proportion to the weights, and reports whether it could do so now.
+	SetShares(weights []float64) bool
+}
+
+// Times has one for each position in a path.
+type Times [datapath.MaxNICs]time.Duration
+
 // PairSet has a bit for each position in a path.
 type PairSet uint8
 
@@ -70,9 +84,15 @@ const (
 
 // Route is how a connection runs at present.
 type Route struct {
-	NIC, PeerNIC string
-	Condition    Condition
-	Moves        uint64
+	// NICs are those in use.
+	NICs      Names
+	Condition Condition
+	Moves     uint64
+	// Left is the NICs that the last move for a fault has given up, with those of home that are not in use.
+	// After a move to new queue pairs on the same NICs, it is those. A return home does not change it.
+	Left Names
+	// Slow is the pairs that get less than an even share.
+	Slow Names
 }
 
 // Queues describes the queues of each pair.

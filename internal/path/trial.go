@@ -18,7 +18,7 @@ var errSlow = Failure{Unresolved, "the peer's address is slow to resolve"}
 
 // newPair builds this end's part of a pair on a NIC, whose port has an address.
 func (e *end) newPair(ctx context.Context, nic *fabric.NIC, address fabric.Address, followerNIC uint8, lanes int) (_ *Pair, err error) {
-	p := &Pair{NIC: nic, Address: address, followerNIC: followerNIC, queues: &e.queues}
+	p := &Pair{NIC: nic, Address: address, followerNIC: followerNIC, queues: &e.queues, agent: e.agent}
 	defer p.undo.OnError(&err)
 	mr, err := e.memory.Register(nic.PD)
 	if err != nil {

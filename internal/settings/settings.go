@@ -59,6 +59,7 @@ type Settings struct {
 	RecoveryTimeout time.Duration
 	FailbackDelay   time.Duration
 	StallTimeout    time.Duration
+	SpareLevel      Level
 	ErrorDelay      time.Duration
 	Truncate        bool
 	Stat            bool
@@ -68,8 +69,10 @@ type Settings struct {
 	// CollNet and GINType say what the job asks of NCCL itself.
 	CollNet bool
 	GINType int
-	IB      IB
-	Socket  Socket
+	// GDRLevel is how far from a GPU the job lets NCCL use GPUDirect.
+	GDRLevel Level
+	IB       IB
+	Socket   Socket
 }
 
 // IB holds the settings of the verbs transport.
@@ -186,6 +189,7 @@ func parse(env Env) (s *Settings, table []Variable, problems []Problem) {
 			problems = append(problems, Problem{Name: name, Idle: true, Message: fmt.Sprintf("%s=%s is not a setting that Keel supports, and has no effect on it", name, printable(env[name]))})
 		}
 	}
+	s.SpareLevel = cmp.Or(s.SpareLevel, s.GDRLevel, PXB)
 	s.outlastRetries(env)
 	s.Socket.limitStreams()
 	return s, table, append(problems, s.conflicts(env)...)

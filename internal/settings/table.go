@@ -28,6 +28,7 @@ func (s *Settings) table() []Variable {
 		{"NCCL_KEEL_SETUP_TIMEOUT", "600", "How long to wait for a peer or rank to take its part in connecting or in a collective call. 0 waits for ever.", seconds(&s.SetupTimeout, 0)},
 		{"NCCL_KEEL_RECOVERY_TIMEOUT", "60", "How long a verbs connection may be without a working path before it fails. 0 turns recovery off. Unless it is set, it is never shorter than the NIC's own retries.", seconds(&s.RecoveryTimeout, 0)},
 		{"NCCL_KEEL_STALL_TIMEOUT", "0.5", "How long a verbs connection's traffic may get no answer before Keel looks for a path that does answer. 0 leaves silent faults to the NIC's retries.", seconds(&s.StallTimeout, 0)},
+		{"NCCL_KEEL_SPARE_LEVEL", "", "How far from its own NIC a connection's GPU memory may move: `PXB` under the same PCI switch, `PHB` on the same CPU, `SYS` anywhere. Unless it is set, it follows `NCCL_NET_GDR_LEVEL`, and else is `PXB`. See [distant spares](reliability.md#distant-spares).", ownLevel(&s.SpareLevel)},
 		{"NCCL_KEEL_FAILBACK_DELAY", "10", "How long a port must have been up before traffic returns to it. Doubles with each flap, up to 64 times.", seconds(&s.FailbackDelay, 0.01)},
 		{"NCCL_KEEL_ERROR_DELAY", "0", "How long to withhold from NCCL the error for a peer that has died, aborted or left, so that `ncclCommShrink` can run. The loss is logged at once.", seconds(&s.ErrorDelay, 0)},
 		{"NCCL_KEEL_TRUNCATE", "0", "1 cuts a send on verbs down to the size of its receive, as NCCL's own transport does. 0 makes it an error, since it usually means that ranks disagree. The sending end's value applies.", ownFlag(&s.Truncate)},
@@ -46,8 +47,8 @@ func (s *Settings) table() []Variable {
 		{"NCCL_IB_RETRY_CNT", "7", "How often the NIC sends again. Only the low 3 bits count: 13 acts as 5.", field(&ib.Retries, 3)},
 		{"NCCL_IB_PKEY", "0", "The index of the partition key.", field(&ib.PKey, 16)},
 		{"NCCL_IB_PKEY_VALUE", "-1", "The partition key itself, which is looked up in each port's table whatever its membership bit. It overrides `NCCL_IB_PKEY`.", number(&ib.PKeyValue, "-1 to 65535", partitionKey)},
-		{"NCCL_IB_SL", "-1", "The service level. -1 takes the communicator's traffic class on InfiniBand, else 0. The connecting end's value applies.", optionalField(&ib.SL, 4)},
-		{"NCCL_IB_TC", "-1", "The traffic class. -1 takes the communicator's on RoCE, else 0. The connecting end's value applies.", optionalField(&ib.TC, 8)},
+		{"NCCL_IB_SL", "-1", "The service level. -1 takes the low 4 bits of the communicator's traffic class, else 0. The connecting end's value applies.", optionalField(&ib.SL, 4)},
+		{"NCCL_IB_TC", "-1", "The traffic class. -1 takes the communicator's, else 0. The connecting end's value applies.", optionalField(&ib.TC, 8)},
 		{"NCCL_IB_FIFO_TC", "-1", "The traffic class of credits. -1 follows the data.", optionalField(&ib.CreditTC, 8)},
 		{"NCCL_GIN_IB_TC", "-1", "The traffic class of one-sided traffic, in place of `NCCL_IB_TC`.", optionalField(&ib.OneSidedTC, 8)},
 		{"NCCL_IB_QPS_PER_CONNECTION", "1", "Queue pairs for each member NIC of a connection. The larger of the two ends' values applies. A connection has at most 64 in all, where NCCL allows 128.", bounded(&ib.QPs, 1, 64)},
@@ -83,6 +84,7 @@ func (s *Settings) table() []Variable {
 
 		{"NCCL_COLLNET_ENABLE", "0", "Keel has no CollNet table, so SHARP is lost. It warns if this is 1.", switchOf(&s.CollNet, onlyOne)},
 		{"NCCL_IB_DATA_DIRECT", "1", "Keel does not use the direct DMA path of ConnectX-8. It warns if this asks for it, or is unset and a NIC has it.", through(&ib.DataDirect, func(n *int) syntax { return bounded(n, 0, 2) }, func(n int) bool { return n > 0 })},
+		{"NCCL_NET_GDR_LEVEL", "", "How far from a GPU NCCL uses GPUDirect. For Keel it is only the default of `NCCL_KEEL_SPARE_LEVEL`, where anything nearer than `PHB` counts as `PXB`.", ncclLevel(&s.GDRLevel)},
 		{"NCCL_GIN_TYPE", "-1", "NCCL's choice of GIN backend: 2 is a proxy, such as Keel, and 3 is driven by the GPU. Keel warns when it carries GIN in place of the latter, unless this is 2.", bounded(&s.GINType, Unset, most)},
 
 		{Name: "NCCL_IB_RESILIENCY_PORT_FAILOVER", Doc: "Keel recovers by default; see `NCCL_KEEL_RECOVERY_TIMEOUT`."},

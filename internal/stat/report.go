@@ -70,6 +70,7 @@ type Flow struct {
 	Device  string `json:"device"`
 	NIC     string `json:"nic"`
 	PeerNIC string `json:"peer_nic"`
+	Avoided
 	// State is "connecting", "ok", "rerouted", "recovering", "suspect", "closed" or "failed".
 	State      string        `json:"state"`
 	Error      string        `json:"error,omitempty"`
@@ -120,3 +121,13 @@ type route struct {
 }
 
 func (f *Flow) route() route { return route{f.party(), f.Kind, f.NIC, f.PeerNIC} }
+
+// Avoided names the NICs that a connection over verbs has found wanting. Several are joined by "+".
+type Avoided struct {
+	// These are the NICs that it has left in its last move for a fault. They stay after its return.
+	LeftNIC     string `json:"left_nic,omitempty"`
+	LeftPeerNIC string `json:"left_peer_nic,omitempty"`
+	// These are the members of a fused device that get a smaller share, because they are slow.
+	SlowNIC     string `json:"slow_nic,omitempty"`
+	SlowPeerNIC string `json:"slow_peer_nic,omitempty"`
+}

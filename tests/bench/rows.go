@@ -166,10 +166,12 @@ const (
 )
 
 func setupRows() []row {
-	const group = "setup ranks=8 contexts=4"
+	const group, serial = "setup ranks=8 contexts=4", "serial connections=500 size=64"
 	rows := []row{
 		versus("500 verbs connections to one peer: time", simulated, "connect", "ms", "ms", ratioAtMost(0.5)).atMostRounds(15),
 		versus("the same: descriptors of both ends", simulated, "connect", "descriptors", "", atMost(16)).atMostRounds(15),
+		versus("500 one after another, each with its first message: time", simulated, serial, "us_each", "µs each", ratioAtMost(0.6)).atMostRounds(15),
+		versus("those: descriptors of both ends", simulated, serial, "descriptors", "", atMost(16)).atMostRounds(15),
 		versus("8 ranks × 4 contexts: QPs", simulated, group, "qps", "per rank", ratioAtMost(0.7)).atMostRounds(1),
 		versus("8 ranks × 4 contexts: verbs objects", simulated, group, "objects", "per rank", ratioAtMost(0.35)).atMostRounds(1),
 		versus("8 ranks × 4 contexts: registered memory", simulated, group, "registered_kb", "kB per rank", ratioAtMost(0.35)).atMostRounds(1),

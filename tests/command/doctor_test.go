@@ -226,3 +226,10 @@ func TestDoctorWithoutTheOtherHosts(t *testing.T) {
 	Ranks(t, 2, "doctor --wait 400ms")[1].Exits(1).Says("lo chosen", "rank 0 cannot be reached at 127.0.0.1:")
 	Ranks(t, 2, "doctor --local")[0].Exits(0)
 }
+
+func TestDoctorListsSpares(t *testing.T) {
+	plugin := "NCCL_NET_PLUGIN=" + Plugin(t)
+	const devices = "dmabuf,dmabuf,ok,down"
+	New(t, "doctor", hardware(t, devices, plugin)...).Exits(0).Says("PORT FOR HOST MEMORY FOR GPU MEMORY", "sim0 sim1, sim2, sim3 none", "sim2 sim0, sim1, sim3 -")
+	New(t, "doctor", hardware(t, devices, plugin, "NCCL_NET_GDR_LEVEL=SYS")...).Exits(0).Says("sim0 sim1, sim2, sim3 sim1")
+}

@@ -58,7 +58,7 @@ leak internal/sock/listener.go 'errs.Join(err, c.Close())' 'errs.Join(err)' tcp/
 leak internal/peer/dial.go '_ = conn.Close()' '' tcp/net
 leak ncclnet/connect.go 'errs.Join(err, r.comm.Close())' 'err' verbs/net/system/rank1
 leak ncclnet/internal/comm/register.go 'errs.Join(err, c.release(handle, region))' 'err' verbs/net/verbs
-leak ncclnet/internal/rdma/sender.go 'errs.Join(err, p.undo.Run())' 'errs.Join(err)' verbs/net/verbs
+leak internal/path/trial.go 'defer p.undo.OnError(&err)' '' verbs/net/verbs
 leak gin/internal/rdma/context.go 'defer c.undo.OnError(&err)' '' verbs/group/verbs
 leak gin/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system
 leak gin/join.go ', err), net.Close())' ', err))' tcp/library
@@ -90,8 +90,17 @@ mutant verbs/cq.go 'return status("ibv_destroy_cq", C.keel_ibv_destroy_cq(ibv, c
 
 # Events, and a recovery that cannot leave its own NICs.
 mutant gin/internal/rdma/fault.go 'e.Kind == verbs.QPFailed && e.Fatal' 'false' tests/conformance TestFailedQueueEnds/QPFatal 'no result in time'
-mutant ncclnet/internal/rdma/watch.go ', flushFailed:' ', flushFailed && false:' tests/conformance TestFailedFlushQueue/QPFatal 'no result in time'
-mutant ncclnet/internal/rdma/choose.go 'others = append(others, c)' '' tests/recovery TestRandomSchedules 'waited .* for the stream'
+mutant internal/path/end.go 'event.Fatal && p.IsLoopback(event.QP)' 'false' tests/conformance TestFailedFlushQueue/QPFatal 'no result in time'
+mutant internal/path/candidate.go 'others = append(others, c)' '' tests/recovery TestRandomSchedules 'waited .* for the stream'
+
+# Limits, other NICs, and silent and slow paths.
+mutant internal/worker/agent.go 'Agent{queues: true,' 'Agent{queues: false,' tests/recovery TestThreadsDoNotGrow 'too many threads'
+mutant ncclnet/internal/rdma/fence.go $'not yet polled.\n\t\tl.data.Poll()' '' tests/recovery TestMoveKeepsCompletions 'lost messages'
+mutant internal/path/proof.go 'min(ScratchSize, l.MaxMessage)' 'uint32(0)' tests/recovery TestOneSidedSetUpProvesEveryLane 'has carried'
+mutant internal/path/stall.go 'w.stalled.Store(true)' '' tests/recovery TestTrafficResumesWithinASecond 'waited'
+mutant internal/path/stall.go $'\treturn unanswered' $'\treturn unanswered | 1' tests/recovery TestNoFalseMove/Late 'want 0 moves|waited'
+mutant ncclnet/internal/rdma/distant.go 'err = reader.Await(ctx, r.Memory())' '' tests/recovery TestDistantSpareMustFirstRead 'waited|misused'
+mutant internal/datapath/send.c 'if (RARELY(c->uneven))' 'if (RARELY(c->uneven) && false)' tests/recovery TestSlowMemberGets/First 'waited'
 
 # One small object for each batch of sends.
 for tests in 'tests/conformance TestDataPathAllocatesNothing/tcp' 'tests/guest TestTrafficDoesNotAllocate/tcp'; do

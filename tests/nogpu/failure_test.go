@@ -5,6 +5,8 @@ package nogpu
 import (
 	"strings"
 	"testing"
+
+	"keel/tests/simnic"
 )
 
 func TestAKilledRank(t *testing.T) {
@@ -56,5 +58,19 @@ func TestOnePortEventIsOneWarning(t *testing.T) {
 				t.Errorf("want one warning that names sim0, got:\n%s", strings.Join(warnings, "\n"))
 			}
 		})
+	}
+}
+
+// The NIC never runs out of retries, so the job ends only if Keel leaves the port by itself.
+func TestASilentPortIsLeft(t *testing.T) {
+	rig := open(t, *libraries)
+	for name, job := range map[string]Job{
+		"Fused":        {Wire: Peermem, Devices: dualPort},
+		"Spare":        {Wire: DMABuf, Devices: dualPort, Env: []string{"NCCL_IB_MERGE_NICS=0"}},
+		"DistantSpare": {Wire: Peermem, Devices: make([]simnic.Device, 2), Env: []string{"NCCL_IB_MERGE_NICS=0", "NCCL_NET_GDR_LEVEL=SYS"}},
+	} {
+		job.Scenario = "port-event silent=1 retry_ms=600000 ops=allreduce,alltoall sizes=100001"
+		job.Ranks = 2
+		t.Run(name, func(t *testing.T) { expectLine(t, run(t, rig, job), "had no answer for") })
 	}
 }

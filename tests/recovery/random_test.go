@@ -17,10 +17,15 @@ var (
 )
 
 // mishap does something to a link or a NIC. The last NIC of a host never dies.
-func mishap(st *stream, rng *rand.Rand) {
+func (sc *schedule) mishap(rng *rand.Rand) {
+	st := sc.stream
 	coin := func() bool { return rng.IntN(2) == 0 }
 	host := "ab"[rng.IntN(2)]
 	nic := fmt.Sprintf("%c%d", host, max(rng.IntN(st.nics+1)-1, 0))
+	if sc.silent && coin() {
+		sc.impair(nic, rng)
+		return
+	}
 	switch rng.IntN(10) {
 	case 0:
 		st.nic.PortDown(nic, 0)
@@ -29,7 +34,7 @@ func mishap(st *stream, rng *rand.Rand) {
 	case 2:
 		st.nic.KillDevice(fmt.Sprintf("%c%d", host, rng.IntN(st.nics-1)))
 	case 3:
-		st.nic.Heal()
+		sc.heal()
 	case 4:
 		st.nic.FailWR(1+rng.IntN(8), retryExceeded)
 	default:
@@ -37,11 +42,35 @@ func mishap(st *stream, rng *rand.Rand) {
 	}
 }
 
+// impair does something to a link that raises no event.
+func (sc *schedule) impair(nic string, rng *rand.Rand) {
+	impairments := []simnic.Impairment{{Mute: true}, {Deaf: true}, {MaxPacket: 1024}, {Loss: 0.05}, {Rate: 8 << 20}, {Rate: 64 << 20}}
+	if qps := sc.connected(nic, false); len(qps) > 0 && rng.IntN(4) == 0 {
+		sc.nic.BlackholeQPIfAlive(qps[rng.IntN(len(qps))].Number)
+		return
+	}
+	sc.impaired[nic] = impairments[rng.IntN(len(impairments))]
+	sc.nic.Impair(nic, 1, sc.impaired[nic])
+}
+
+func (sc *schedule) heal() {
+	for nic := range sc.impaired {
+		sc.nic.Impair(nic, 1, simnic.Impairment{})
+	}
+	clear(sc.impaired)
+	sc.nic.Heal()
+}
+
+func (sc *schedule) carries(nic string) bool {
+	i := sc.impaired[nic]
+	return sc.nic.Carries(nic) && !i.Mute && !i.Deaf && i.MaxPacket == 0
+}
+
 // hasPath reports whether some NIC of each host works, and the two reach each other.
-func (s *site) hasPath() bool {
-	for a := range s.nics {
-		for b := range s.nics {
-			if (a == b || !s.rails) && s.nic.Carries(fmt.Sprint("a", a)) && s.nic.Carries(fmt.Sprint("b", b)) {
+func (sc *schedule) hasPath() bool {
+	for a := range sc.nics {
+		for b := range sc.nics {
+			if (a == b || !sc.rails) && sc.carries(fmt.Sprint("a", a)) && sc.carries(fmt.Sprint("b", b)) {
 				return true
 			}
 		}
@@ -81,6 +110,9 @@ type schedule struct {
 	// they do so only when no path is left, so the stream ends only if its moves do.
 	outage   time.Duration
 	flapping bool
+	// silent says that the NICs never run out of retries, and that some faults are impairments.
+	silent   bool
+	impaired map[string]simnic.Impairment
 	// escaped says that a message was sent and delivered while a NIC of the first path was dead.
 	escaped bool
 }
@@ -92,7 +124,7 @@ func (sc *schedule) runTo(reached func() bool) {
 	homeless, unsent := false, 0
 	sc.until("the stream to go on", func() bool {
 		switch {
-		case sc.nic.Carries("a0") && sc.nic.Carries("b0"):
+		case sc.carries("a0") && sc.carries("b0"):
 			homeless = false
 		case !homeless:
 			homeless, unsent = true, len(sc.unsent)
@@ -102,7 +134,7 @@ func (sc *schedule) runTo(reached func() bool) {
 		if now := time.Now(); sc.left() != left {
 			left, since = sc.left(), now
 		} else if now.Sub(since) > sc.outage && (sc.flapping || !sc.hasPath()) {
-			sc.nic.Heal()
+			sc.heal()
 			since = now
 		}
 		return reached()
@@ -118,14 +150,23 @@ func runSchedule(t *testing.T, seed uint64) *schedule {
 	if rng.IntN(20) == 0 {
 		sh.receives, sh.width, sh.size = 80, 8, 100 // laps the ring of credits
 	}
+	silent := rng.IntN(4) == 0
+	if silent {
+		v.env = with(v.env, "NCCL_KEEL_STALL_TIMEOUT", "0.004")
+	}
 	st := newSite(t, v.layout).connect().plan(sh)
 	sc := &schedule{stream: st, outage: time.Duration(1+rng.IntN(10)) * time.Millisecond, flapping: rng.IntN(4) == 0}
+	if silent {
+		sc.silent = true
+		sc.impaired = map[string]simnic.Impairment{}
+		st.nic.SetRetryDelay(time.Hour)
+	}
 
 	point := 0
 	for range 1 + rng.IntN(5) {
 		point = min(point+rng.IntN(sh.receives/3), sh.receives-1)
 		sc.runTo(func() bool { return st.delivered >= point })
-		mishap(st, rng)
+		sc.mishap(rng)
 		if rng.IntN(4) == 0 {
 			extra := st.allocate(4096)
 			st.ok(st.register(&st.rx.Conn, extra))
@@ -135,6 +176,9 @@ func runSchedule(t *testing.T, seed uint64) *schedule {
 	// Some schedules end in whatever state the last fault has caused.
 	if rng.IntN(5) == 0 {
 		during(time.Duration(rng.IntN(2500))*time.Microsecond, st.step)
+		if silent {
+			sc.heal()
+		}
 		st.abandon(rng.IntN(2) == 0, rng.IntN(2) == 0)
 	} else {
 		sc.runTo(func() bool { return st.left() == 0 })

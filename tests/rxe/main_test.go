@@ -25,8 +25,7 @@ func shell(t *testing.T, script string) {
 	}
 }
 
-// fault is a way to break rail0. Mending a sound rail does no harm. There is no silent
-// fault: a rail reaches only itself, and such packets pass no firewall.
+// fault is a way to break rail0. Mending a sound rail does no harm.
 type fault struct{ cause, mend string }
 
 var (

@@ -51,6 +51,10 @@ type Device struct {
 	// "pci0000:00/0000:00:01.0/0000:01:00.0". By default each has its own root port.
 	PCI   string
 	Ports []Port // one
+	// NUMANode is what sysfs says of its CPU.
+	NUMANode int
+	// BarredFromGPU lets it register GPU memory and fails every access to that, as PCI ACS can.
+	BarredFromGPU bool
 	// Virtual leaves it without a place on any bus, like Soft-RoCE.
 	Virtual bool
 	// OpenError makes ibv_open_device fail.
@@ -238,7 +242,7 @@ func (d *Device) toC() C.struct_simnic_device {
 		max_qps: C.int(cmp.Or(d.MaxQPs, 1<<18)), max_wrs: C.int(cmp.Or(d.MaxWRs, 32768)), max_cqes: C.int(cmp.Or(d.MaxCQEs, 1<<22-1)),
 		max_reads: C.int(cmp.Or(d.MaxReads, 16)), max_inline: C.int(max(cmp.Or(d.MaxInline, 512), 0)),
 		atomics: C.bool(!d.NoAtomics), dmabuf: C.bool(d.DMABuf), unordered: C.bool(d.Unordered), ece_options: C.uint32_t(d.ECE),
-		truncates: C.bool(d.Truncates),
+		truncates: C.bool(d.Truncates), barred_from_gpu: C.bool(d.BarredFromGPU),
 	}
 	d.Provider.apply(&device)
 	setText(device.name[:], d.Name)

@@ -123,6 +123,9 @@ func (n *NIC) BlackholeQP(number uint32, on bool) {
 	must(C.call_blackhole_qp(n.lib, C.uint32_t(number), C.bool(on)), "QP %d", number)
 }
 
+// BlackholeQPIfAlive is [NIC.BlackholeQP] for a queue pair that its owner may just have destroyed.
+func (n *NIC) BlackholeQPIfAlive(number uint32) { C.call_blackhole_qp(n.lib, C.uint32_t(number), true) }
+
 // Carries reports whether a device is alive, and has a port that is up and no blackhole.
 func (n *NIC) Carries(device string) bool { return bool(C.call_carries(n.lib, cName(device))) }
 

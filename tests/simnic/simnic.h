@@ -70,6 +70,7 @@ struct simnic_device {
   bool flushes_unpolled;  // entering the error state turns unpolled successes into flushes
   bool hides_max_message; // its ports report max_msg_sz as 0
   bool ignores_timeout;   // it retries for the retry delay, whatever the queue pair's timeout
+  bool barred_from_gpu;   // it registers GPU memory, and every access to that fails
 };
 
 struct simnic_topology {

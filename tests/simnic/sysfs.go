@@ -36,7 +36,7 @@ func (c *Config) writeSysfs() (err error) {
 	for _, d := range c.Devices {
 		pci := filepath.Join("devices", d.PCI)
 		dir := filepath.Join(pci, "infiniband", d.Name)
-		write(pci+"/numa_node", "0")
+		write(pci+"/numa_node", fmt.Sprint(d.NUMANode))
 		// NCCL takes a NIC for a PCI device only by this link. Two devices can share a function.
 		if !linked[pci] {
 			write("bus/pci/uevent", "")

@@ -19,6 +19,7 @@ import (
 	"keel/internal/fabric"
 	"keel/internal/mem"
 	"keel/internal/path"
+	"keel/internal/settings"
 	"keel/verbs"
 )
 
@@ -51,7 +52,7 @@ func (d *Domain) isSpare(member int) bool { return member >= len(d.device.NICs) 
 func (d *Domain) spares() []*fabric.NIC {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.DeleteFunc(path.Spares(d.in, d.device, false), func(nic *fabric.NIC) bool {
+	return slices.DeleteFunc(path.Spares(d.in.Settings, d.in.Fabric, d.device, false), func(nic *fabric.NIC) bool {
 		return !nic.Device.Atomics || len(d.regions) > 0 && !slices.Contains(d.members[:], nic)
 	})
 }
@@ -169,8 +170,11 @@ func (d *Domain) register(r *mem.Region, w *datapath.Window, own *datapath.Remot
 		if nic == nil || nic.Dead() {
 			continue
 		}
-		if d.isSpare(member) && r.Memory().GPU && !path.ServesGPU(d.in.Settings, d.device, nic) {
-			return true, errs.Remote.Errorf("%w", path.TooFar(d.device, nic))
+		if d.isSpare(member) && r.Memory().GPU {
+			// A lane keeps its NIC for good, so that must be as near to the GPU as the one that NCCL chose.
+			if err := path.CheckGPU(d.in.Settings, d.device, nic, settings.PXB); err != nil {
+				return true, errs.Remote.Errorf("%w", err)
+			}
 		}
 		var mr *verbs.MR
 		err := d.in.Fabric.WithRecall(func() (err error) {

@@ -189,6 +189,9 @@ func (c *Context) retreat(position int, theirs path.Failure) error {
 		ln.qp.NIC.NoteUnresolved(ln.far.Port.Address)
 	}
 	err := cmp.Or(a.err, theirs.AtPeer())
+	if theirs.Kind == path.Rejected {
+		err = theirs.AtPeer()
+	}
 	a.cause = cmp.Or(a.cause, err)
 	a.stage = idle
 	a.err = nil

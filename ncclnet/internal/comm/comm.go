@@ -50,6 +50,7 @@ type Route struct {
 	Recoveries          uint64
 	// InTransit is as in [stat.Flow].
 	InTransit func() bool
+	Avoided   stat.Avoided
 }
 
 // Comm is what both ends and both transports have. Its creator closes it.

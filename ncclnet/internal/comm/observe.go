@@ -17,7 +17,7 @@ func (c *Comm) flows() []stat.Flow {
 	done := g.Done()
 	f := stat.Flow{
 		Kind: stat.Send, Peer: other.String(), Process: other.Identity(), Rank: -1,
-		Device: c.Device.Name, NIC: route.NIC, PeerNIC: route.PeerNIC, State: route.State, Recoveries: route.Recoveries,
+		Device: c.Device.Name, NIC: route.NIC, PeerNIC: route.PeerNIC, State: route.State, Recoveries: route.Recoveries, Avoided: route.Avoided,
 		Bytes: g.Bytes(), Requests: g.Taken(), Pending: uint64(g.Posted() - done), Finished: uint64(done),
 	}
 	if c.Kind == datapath.Receive {

@@ -46,18 +46,18 @@ func (l *link) stop() (err error) {
 		loopbacks = l.data.FlushesPaused()
 	})
 	if lanes && !l.lanesStopped {
-		l.lanesStopped = true
 		for _, lane := range l.lanes {
 			err = errs.Join(err, lane.QP.Halt())
 		}
+		l.lanesStopped = err == nil
 	}
 	if loopbacks && !l.loopbacksStopped {
-		l.loopbacksStopped = true
 		for _, p := range l.path {
 			if qp := p.Loopback(); qp != nil {
 				err = errs.Join(err, qp.Halt())
 			}
 		}
+		l.loopbacksStopped = err == nil
 	}
 	return err
 }
@@ -78,7 +78,7 @@ func (l *link) Fence(ctx context.Context) error {
 			}
 		}
 	})
-	if err := l.stop(); err != nil && !l.path.Explains(err) {
+	if err := l.insistOnStopping(ctx); err != nil {
 		return fmt.Errorf("fencing a path: %w", err)
 	}
 	deadline := clock.Now().Add(drainTimeout)
@@ -87,6 +87,21 @@ func (l *link) Fence(ctx context.Context) error {
 		late := clock.Now() > deadline
 		l.comm.Locked(l.data.Poll)
 		return l.data.Markers().Load() == 0 || late, nil
+	})
+}
+
+// insistOnStopping outlasts a passing shortage. A queue pair that still ran could write into a buffer whose receive has finished.
+func (l *link) insistOnStopping(ctx context.Context) error {
+	deadline := clock.Now().Add(l.comm.Settings.RecoveryTimeout)
+	return task.Poll(ctx, func() (bool, error) {
+		err := l.stop()
+		if err == nil || l.path.Explains(err) {
+			return true, nil
+		}
+		if clock.Now() > deadline {
+			return false, err
+		}
+		return false, nil
 	})
 }
 

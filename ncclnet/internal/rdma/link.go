@@ -13,6 +13,7 @@ import (
 
 	"keel/internal/core"
 	"keel/internal/datapath"
+	"keel/internal/mem"
 	"keel/internal/path"
 	"keel/internal/peer"
 	"keel/internal/wire"
@@ -75,6 +76,8 @@ type link struct {
 	keeper keeper
 	// split has a receiver stripe each group over all lanes, and not over one for each pair of NICs.
 	split bool
+	// read is the regions that the path in preparation has read. It belongs to the goroutine in Run.
+	read map[*mem.Region]bool
 
 	// To change these takes Registering, stopping and the owner word, in that order; to read them, any one.
 	path  path.Path
@@ -96,7 +99,7 @@ type link struct {
 // NewSender returns the transport of a connection that this end has opened with r.
 func NewSender(c *comm.Comm, r Request, agent worker.Agent) comm.Transport {
 	l := newLink(c)
-	l.keeper = path.NewFollower(l.config(agent, senderQueues), r.path)
+	l.keeper = path.NewFollower(l.config(agent, senderQueues), r.path, l)
 	return l
 }
 
@@ -155,7 +158,11 @@ func (l *link) String() string { return l.comm.String() }
 
 // Publish implements [path.Traffic].
 func (l *link) Publish(r path.Route) {
-	l.comm.Route.Store(&comm.Route{NIC: r.NIC, PeerNIC: r.PeerNIC, State: string(r.Condition), Recoveries: r.Moves})
+	route := &comm.Route{State: string(r.Condition), Recoveries: r.Moves}
+	route.NIC, route.PeerNIC = r.NICs.Joined()
+	route.Avoided.LeftNIC, route.Avoided.LeftPeerNIC = r.Left.Joined()
+	route.Avoided.SlowNIC, route.Avoided.SlowPeerNIC = r.Slow.Joined()
+	l.comm.Route.Store(route)
 	if r.Condition != path.Recovering {
 		l.comm.Ready()
 	}

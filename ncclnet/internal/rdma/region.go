@@ -20,6 +20,9 @@ import (
 // Register implements [comm.Transport].
 func (l *link) Register(handle *datapath.Region, r *mem.Region) error {
 	c, m := l.comm, r.Memory()
+	if m.GPU {
+		r.KeepOrderIn(l.isDistant)
+	}
 	atHome := true
 	for _, nic := range c.Device.NICs {
 		err := c.Fabric.WithRecall(func() error {
@@ -39,13 +42,13 @@ func (l *link) Register(handle *datapath.Region, r *mem.Region) error {
 	switch err := l.registerOnPath(r); {
 	case err == nil:
 		setKeys(l.path, handle, r)
-	case recovers && (l.path.Explains(err) || errors.Is(err, path.ErrFar) || atHome && l.path.HasSpare(c.Device)):
+	case recovers && (l.path.Explains(err) || errors.Is(err, path.ErrNoGPU) || atHome && l.path.HasSpare(c.Device)):
 		// The next path brings the keys and flush queue pairs that this one lacks.
 		l.Break(path.Fault{Err: err, Local: true})
 	default:
 		return err
 	}
-	return r.ReleaseDescriptor(recovers && len(path.Spares(c.Instance, c.Device, true)) > 0)
+	return r.ReleaseDescriptor(recovers && len(path.Spares(c.Settings, c.Fabric, c.Device, true)) > 0)
 }
 
 // registerOnPath readies the present path for one more region. It needs Registering.
@@ -61,7 +64,7 @@ func (l *link) registerOnPath(r *mem.Region) error {
 			return err
 		}
 	}
-	return nil
+	return l.readDistantly(context.Background(), l.path, r)
 }
 
 func (l *link) flushes() bool { return l.receives() && !l.comm.Settings.IB.NoFlush }
@@ -70,8 +73,8 @@ func (l *link) flushes() bool { return l.receives() && !l.comm.Settings.IB.NoFlu
 func (l *link) equipForGPU(ctx context.Context, pairs path.Path) error {
 	c := l.comm
 	for _, p := range pairs {
-		if !path.ServesGPU(c.Settings, c.Device, p.NIC) {
-			return path.TooFar(c.Device, p.NIC)
+		if err := path.CheckGPU(c.Settings, c.Device, p.NIC, c.Settings.SpareLevel); err != nil {
+			return err
 		}
 		equipped := slices.ContainsFunc(pairs, func(other *path.Pair) bool { return other.NIC == p.NIC && other.Loopback() != nil })
 		if !l.flushes() || equipped {
@@ -115,11 +118,12 @@ func (l *link) Prepare(ctx context.Context, next path.Path) error {
 	if err := c.Regions.Register(ctx, domains...); err != nil {
 		return fmt.Errorf("moving to another NIC: %w", err)
 	}
-	return nil
+	return l.readNewRegions(ctx, next)
 }
 
 // Trim implements [path.Traffic].
 func (l *link) Trim() error {
+	l.read = nil
 	return l.comm.Regions.Trim(func(pd *verbs.PD) bool { return l.path.Uses(pd) || l.isHome(pd) })
 }
 

@@ -7,8 +7,8 @@
 //   round              moves checked messages on every mesh
 //   close              closes all, and ends the rank
 //
-// The process also reads "DEVICE down|blackhole 0|1" from standard input, for the simulated NIC,
-// and answers on standard output.
+// The process also reads "DEVICE FAULT 0|1" from standard input, for the simulated NIC, and answers on
+// standard output. set_fault lists the faults.
 #include "driven.h"
 
 #include <dlfcn.h>
@@ -83,13 +83,39 @@ static void obey(const struct rank *thread) {
   }
 }
 
-static void *operate_nic(void *verbs) {
-  typeof(simnic_switch) *flip = dlsym(verbs, "simnic_switch");
-  char device[SIMNIC_NAME], fault[16];
-  for (int on; scanf("%63s %15s %d", device, fault, &on) == 3; puts("")) {
-    enum simnic_switch which = strcmp(fault, "down") == 0 ? SIMNIC_PORT_DOWN : SIMNIC_BLACKHOLE;
-    REQUIRE(!flip(device, 0, which, on), "the simulated NIC has no device %s", device);
+#define NIC(function) ((typeof(function) *)dlsym(verbs, #function))
+
+// Loses the routes of the device's present queue pairs, and not those of later ones.
+static void lose_routes(void *verbs, const char *device, bool on) {
+  enum { ROOM = 1024 };
+  static struct simnic_qp qps[ROOM];
+  size_t count = NIC(simnic_qps)(qps, ROOM);
+  for (size_t i = 0; i < count && i < ROOM; i++)
+    if (strcmp(qps[i].device, device) == 0) NIC(simnic_blackhole_qp)(qps[i].number, on);
+}
+
+static int set_fault(void *verbs, const char *device, const char *fault, bool on) {
+  struct simnic_impairment impairment = {0};
+  if (strcmp(fault, "down") == 0) return NIC(simnic_switch)(device, 0, SIMNIC_PORT_DOWN, on);
+  if (strcmp(fault, "blackhole") == 0) return NIC(simnic_switch)(device, 0, SIMNIC_BLACKHOLE, on);
+  if (strcmp(fault, "routes") == 0) {
+    lose_routes(verbs, device, on);
+    return 0;
   }
+  if (strcmp(fault, "memlock") == 0) {
+    NIC(simnic_limit_pinned)(on ? NIC(simnic_pinned)() + 1 : 0);
+    return 0;
+  }
+  if (strcmp(fault, "mute") == 0) impairment.mute = on;
+  if (strcmp(fault, "lossy") == 0) impairment.losses_per_million = on ? 50000 : 0;
+  if (strcmp(fault, "slow") == 0) impairment.bytes_per_second = on ? 256 << 10 : 0;
+  return NIC(simnic_impair)(device, 1, &impairment);
+}
+
+static void *operate_nic(void *verbs) {
+  char device[SIMNIC_NAME], fault[16];
+  for (int on; scanf("%63s %15s %d", device, fault, &on) == 3; puts(""))
+    REQUIRE(!set_fault(verbs, device, fault, on), "the simulated NIC has no device %s", device);
   return NULL;
 }
 

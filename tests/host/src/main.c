@@ -45,7 +45,7 @@ static const struct scenario {
     {"pingpong", bench_pingpong, "size=64 count=4000", "one-way latency between processes"},
     {"flow", bench_flow, "size=64K warm_ms=200 ms=120", "bandwidth between processes, with 8 steps in flight"},
     {"connect", bench_connect, "connections=500", "time and resources to open connections, both ends together"},
-    {"serial", bench_serial, "connections=100", "time to open connections one after another"},
+    {"serial", bench_serial, "connections=100 size=0", "time to open connections one after another, with a first message if it has a size"},
     {"mesh", bench_mesh, "ranks=64", "CPU of all ranks to connect all-to-all, to close, and to close and finalize"},
     {"setup", bench_setup, "ranks=8 contexts=4 late_ms=0", "time and resources per rank to set up a group"},
     {"idle", bench_idle, "connections=16 ms=500", "memory added by loading, and CPU used without calls"},

@@ -27,9 +27,11 @@ std::vector<T> read(std::ifstream &file, size_t count) {
   return items;
 }
 
+// With silent=1 the port drops every packet, and looks active.
 void setDown(size_t device, bool down) {
   if (!library) fail("this scenario needs the simulated NIC");
-  if (int error = NIC(simnic_switch)(devices[device % devices.size()].name, 0, SIMNIC_PORT_DOWN, down)) fail("%s", strerror(error));
+  enum simnic_switch fault = option("silent", 0) ? SIMNIC_BLACKHOLE : SIMNIC_PORT_DOWN;
+  if (int error = NIC(simnic_switch)(devices[device % devices.size()].name, 0, fault, down)) fail("%s", strerror(error));
 }
 
 void sleepFor(size_t milliseconds) { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); }

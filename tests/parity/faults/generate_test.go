@@ -38,7 +38,7 @@ func generateForNCCL(seed uint64) schedule {
 }
 
 func (s schedule) valid() bool {
-	return s.possible() && s.withinDeadlines() && s.evenHanded() && s.supported() && s.eventful()
+	return s.possible() && s.withinDeadlines() && s.evenHanded() && s.eventful()
 }
 
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
@@ -67,7 +67,12 @@ func draw(random *rand.Rand, first *kind, paired bool) schedule {
 		s.ranks = crowd
 	}
 	chosen := []*kind{first}
-	if paired {
+	switch {
+	case !paired:
+	case first.is(needsNIC) && random.IntN(2) == 0:
+		// A move is what makes a transport acquire more.
+		chosen = append(chosen, pick(random, portFlap, blackHole, noLockedMemory, noDescriptors, noMemory))
+	default:
 		// A broken connection is what makes a transport ask whether its peer lives.
 		chosen = append(chosen, pick(random, pick(random, kinds...), pick(random, resetQuiet, forgetQuiet, rejectQuiet, pause)))
 	}
@@ -142,7 +147,7 @@ func (s schedule) evenHanded() bool {
 		}
 	}
 	// Each transport needs some memory for a new connection, and which needs less is no matter of faults.
-	if s.involves(noMemory) && s.stage.connects() {
+	if (s.involves(noMemory) || s.involves(noLockedMemory)) && s.stage.connects() {
 		return false
 	}
 	// The built-in has no one-sided transport on TCP, so its two-sided job is the measure there.
@@ -152,11 +157,6 @@ func (s schedule) evenHanded() bool {
 	}
 	// On one host the proxy would use up the job's ports.
 	return s.wire == tcp || !s.has(relays) || !s.under(fewPorts)
-}
-
-// supported leaves out what Keel is known not to survive: an RDMA path that fails in set-up or while resources are short.
-func (s schedule) supported() bool {
-	return !s.has(needsNIC) || !s.stage.connects() && len(s.limits) == 0 && !s.has(starves)
 }
 
 // eventful reports whether each fault has something to strike.

@@ -118,13 +118,19 @@ var (
 	noPorts       = &kind{"no free port", silences | starves | hitsDials, takePorts}
 	noMemory      = &kind{"hardly any address space", starves, takeMemory}
 
-	portFlap  = &kind{"a port flap", silences | needsNIC, switchNIC("down")}
-	blackHole = &kind{"an RDMA black hole", silences | needsNIC, switchNIC("blackhole")}
+	portFlap       = &kind{"a port flap", silences | needsNIC, switchNIC("down")}
+	blackHole      = &kind{"an RDMA black hole", silences | needsNIC, switchNIC("blackhole")}
+	mutePort       = &kind{"an RDMA port that only receives", silences | needsNIC, switchNIC("mute")}
+	lostRoutes     = &kind{"lost routes of queue pairs", silences | needsNIC, switchNIC("routes")}
+	lossyPort      = &kind{"a lossy RDMA link", silences | needsNIC, switchNIC("lossy")}
+	slowPort       = &kind{"a slow RDMA link", silences | needsNIC, switchNIC("slow")}
+	noLockedMemory = &kind{"no locked memory to spare", starves | needsNIC, switchNIC("memlock")}
 )
 
 var kinds = []*kind{
 	outage, oneWayOutage, dataRailOutage, pulledCable, linkDown, lostAddress, flapping, mtuBlackHole, packetLoss, slowLink,
 	lostSYNs, refusedSYNs, unreachableSYNs, icmpFirewall, hostFirewall, resetFirewall,
 	resetAll, resetQuiet, resetStorm, forgetAll, forgetQuiet, rejectQuiet, proxy, stranger,
-	stall, pause, throttle, suspend, noDescriptors, noPorts, noMemory, portFlap, blackHole,
+	stall, pause, throttle, suspend, noDescriptors, noPorts, noMemory,
+	portFlap, blackHole, mutePort, lostRoutes, lossyPort, slowPort, noLockedMemory,
 }

@@ -32,6 +32,10 @@ var known = map[string]schedule{
 	"FirewallRefusesTheFirstDials":    {wire: tcp, stage: setUp, faults: []fault{{refusedSYNs, 0, 0, 2 * second}}},
 	"StrangerWhileNoDescriptorIsFree": {wire: tcp, oneSided: true, stage: traffic, faults: []fault{{noDescriptors, 0, 0, 2 * second}, {stranger, 0, 0, 2 * second}}},
 	"ThrottledRankOnTwoRails":         {wire: tcp, heavy: true, ranks: 3, rails: 2, stage: traffic, faults: []fault{{throttle, 0, 0, 8 * second}}},
+	"FlapWhileConnecting":             {wire: nic, stage: setUp, faults: []fault{{portFlap, 0, 0, 2 * second}, {portFlap, 1, 0, 2 * second}}},
+	"FlapWhileAGroupConnects":         {wire: nic, oneSided: true, stage: setUp, faults: []fault{{portFlap, 0, 0, 2 * second}, {portFlap, 1, 0, 2 * second}}},
+	"FlapWithoutLockedMemory":         {wire: nic, stage: traffic, faults: []fault{{noLockedMemory, 0, 0, 3 * second}, {portFlap, 0, 200 * ms, 2 * second}}},
+	"FlapUnderEveryLimit":             {wire: nic, ranks: 3, links: 10, limits: []limit{fewThreads, fewDescriptors, littleMemory}, stage: traffic, faults: []fault{{portFlap, 0, 0, second}}},
 	"AllSuspendedWhileConnecting":     {wire: tcp, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
 	"AllSuspendedInACollectiveCall":   {wire: nic, oneSided: true, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
 }

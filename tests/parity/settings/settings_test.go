@@ -190,6 +190,7 @@ var variables = map[string]struct {
 	"NCCL_IB_DEVICE_PCI_ORDER":        {try: onVerbs, samples: switches},
 	"NCCL_IB_ECE_ENABLE":              {try: onVerbs, samples: switches},
 	"NCCL_IB_QUERY_PORT_SPEED":        {try: onVerbs, samples: switches},
+	"NCCL_NET_GDR_LEVEL":              {try: onVerbs, samples: []string{"PIX", "PXB", "PHB", "SYS", "0", "3", "5"}},
 	"NCCL_IBVERBS_LIB":                {try: onVerbs, samples: []string{otherLibrary, otherLibrary, "/nonexistent/libibverbs.so"}},
 	"NCCL_GDR_FLUSH_DISABLE":          {try: onVerbs, samples: switches},
 

@@ -75,6 +75,7 @@ static struct ibv_mr *enter(struct shard *shard, struct pd *pd, struct mr wanted
   mr->ibv.handle = mr->object.slot;
   mr->ibv.lkey = mr->object.slot << KEY_SHIFT | mr->object.generation % KEY_GENERATIONS << 1;
   mr->ibv.rkey = mr->ibv.lkey | 1;
+  mr->unreachable = mr->gpu && pd->device->is.barred_from_gpu;
   if (mr->gpu) mr->gpu->references++;
   pd->children++;
   fabric->live.mrs++;
@@ -156,7 +157,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv) {
 struct span translate(const struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, uint64_t size, unsigned access) {
   const struct mr *mr = table_at(&mrs, key >> KEY_SHIFT);
   if (!mr || (key & 1) != remote) return (struct span){.rule = "key"};
-  if (!mr->object.live || (key & ~1u) != mr->ibv.lkey) return (struct span){0};
+  if (!mr->object.live || (key & ~1u) != mr->ibv.lkey || mr->unreachable) return (struct span){0};
   if (mr->ibv.pd != pd) return (struct span){.rule = "key"};
   uint64_t offset = addr - mr->iova;
   if (offset > mr->ibv.length || size > mr->ibv.length - offset) return (struct span){.rule = "bounds"};

@@ -156,6 +156,7 @@ struct mr {
   unsigned access;
   struct gpu *gpu;
   bool dmabuf;
+  bool unreachable;
 };
 
 struct gpu {

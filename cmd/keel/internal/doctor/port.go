@@ -7,6 +7,7 @@ import (
 
 	"keel/internal/core"
 	"keel/internal/fabric"
+	verbspath "keel/internal/path"
 	"keel/internal/settings"
 	"keel/internal/sock"
 	"keel/verbs"
@@ -25,6 +26,9 @@ type port struct {
 	Speed      int    `json:"mbit_per_s,omitempty"`
 	PeerMemory bool   `json:"peermem,omitempty"`
 	DMABuf     bool   `json:"dmabuf,omitempty"`
+	// Spares are the ports that its connections may move to, the nearest first. GPUSpares are those for GPU memory.
+	Spares    []string `json:"spares,omitempty"`
+	GPUSpares []string `json:"gpu_spares,omitempty"`
 	// Test is "ok" or "failed" once the port has sent data to itself.
 	Test string `json:"test,omitempty"`
 
@@ -54,6 +58,9 @@ func (h *host) checkPorts(s *settings.Settings) {
 		p := describeNIC(n.Carrier, off)
 		if n.Carrier != n {
 			p.Name = fmt.Sprintf("%s (carried by %s)", n.Name, p.Name)
+		}
+		if off == "" && s.RecoveryTimeout > 0 {
+			p.listSpares(s, f, n.Carrier)
 		}
 		h.Ports = append(h.Ports, p)
 	}
@@ -118,6 +125,20 @@ func describeNIC(n *fabric.NIC, rejected string) *port {
 		p.Kind = fmt.Sprintf("RoCE v%d on %s", a.GID.Version, family)
 	}
 	return p
+}
+
+func (p *port) listSpares(s *settings.Settings, f *fabric.Fabric, n *fabric.NIC) {
+	device := &core.Device{NICs: []*fabric.NIC{n}, PeerMemory: n.PeerMemory, DMABuf: n.DMABuf}
+	names := func(gpu bool) (names []string) {
+		for _, spare := range verbspath.Spares(s, f, device, gpu) {
+			names = append(names, spare.Name)
+		}
+		return names
+	}
+	p.Spares = names(false)
+	if n.PeerMemory || n.DMABuf {
+		p.GPUSpares = names(true)
+	}
 }
 
 func (h *host) explainRejection(r fabric.Rejection) {

@@ -65,6 +65,7 @@ func (h *host) print(out *ui.Output) {
 		{"locked memory", memoryLimit(h.MemoryLock)}, {"open files", fmt.Sprint(h.OpenFiles)},
 	})
 	h.printPorts(out, "RDMA ports", h.Ports)
+	h.printSpares(out)
 	h.printPorts(out, "Interfaces", h.Interfaces)
 	if len(h.Settings) > 0 {
 		var rows [][]string
@@ -104,6 +105,23 @@ func (h *host) printPorts(out *ui.Output, title string, ports []*port) {
 		rows = append(rows, []string{rail, p.Name, use, cmp.Or(p.Address, "-"), mtu, p.rate(), cmp.Or(p.Test, "-"), remark})
 	}
 	out.Headingf("%s", title)
+	out.Table(rows)
+}
+
+func (h *host) printSpares(out *ui.Output) {
+	if !h.rdma() {
+		return
+	}
+	list := func(names []string) string { return cmp.Or(strings.Join(names, ", "), "none") }
+	rows := [][]string{{"PORT", "FOR HOST MEMORY", "FOR GPU MEMORY"}}
+	for _, p := range h.rails() {
+		forGPU := "-"
+		if p.PeerMemory || p.DMABuf {
+			forGPU = list(p.GPUSpares)
+		}
+		rows = append(rows, []string{p.Name, list(p.Spares), forGPU})
+	}
+	out.Headingf("Spares, the nearest first")
 	out.Table(rows)
 }
 
