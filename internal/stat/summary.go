@@ -65,6 +65,7 @@ type Link struct {
 	InTransit float64       `json:"in_transit"`
 	Error     string        `json:"error,omitempty"`
 	Cause     journal.Cause `json:"cause,omitempty"`
+	Avoided
 }
 
 // Troubled reports whether the link's state needs attention.
@@ -96,14 +97,16 @@ func Summarize(before, after *Report, elapsed time.Duration) *Summary {
 	type key struct {
 		route
 		device, state string
+		avoided       Avoided
 	}
 	positions := map[key]int{}
 	for _, f := range after.Flows {
-		k := key{f.route(), f.Device, f.State}
+		k := key{f.route(), f.Device, f.State, f.Avoided}
 		if _, known := positions[k]; !known {
 			positions[k] = len(s.Links)
 			s.Links = append(s.Links, Link{
 				Peer: f.Peer, Kind: f.Kind, NIC: f.NIC, PeerNIC: f.PeerNIC, State: f.State, Device: f.Device, Process: f.Process, Waited: share(waited[f.party()]),
+				Avoided: f.Avoided,
 			})
 		}
 		s.Links[positions[k]].add(&f, old[f.Name()], elapsed)
@@ -144,7 +147,7 @@ func (s *Summary) brief() json.RawMessage {
 		switch {
 		case l.Cause == journal.Died, l.Cause == journal.Local:
 			return 4
-		case l.Troubled():
+		case l.Troubled(), l.SlowNIC != "":
 			return 3
 		}
 		return l.Waited + l.InTransit

@@ -19,6 +19,7 @@ import (
 	"keel/internal/journal"
 	"keel/internal/mem"
 	"keel/internal/peer"
+	"keel/internal/stat"
 	"keel/internal/task"
 )
 

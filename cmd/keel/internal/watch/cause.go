@@ -31,7 +31,7 @@ func (v *view) findCauses() []verdict {
 		found = append(found, tier...)
 	}
 	// These hold nobody up, and so explain nothing.
-	return slices.Concat(found, v.detours(), v.absentAs(busy, "silent"))
+	return slices.Concat(found, v.detours(), v.slowMembers(), v.absentAs(busy, "silent"))
 }
 
 // parts gives the processes that are connected, however indirectly, the same one of them. A host may run several jobs.

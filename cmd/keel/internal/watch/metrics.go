@@ -75,6 +75,9 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 		for _, port := range leftPorts(f.State, f.Device, f.NIC) {
 			emit("flow_port_out_of_use", "1 for each port of the flow's own device that a spare stands in for.", gauge, 1, slices.Concat(flowLabels, []string{"port"}), append(values, port)...)
 		}
+		for _, n := range avoidedNICs(f.Avoided) {
+			emit("flow_avoided_nic", "1 for each NIC that the flow has left after a fault, or finds slow.", gauge, 1, slices.Concat(flowLabels, []string{"port", "end", "reason"}), append(values, n.name, n.end, n.reason)...)
+		}
 	}
 }
 

@@ -70,6 +70,9 @@ func (p *process) print(out *ui.Output) {
 	if len(p.Links) > 0 {
 		out.Table(rows)
 	}
+	if left := p.leftNICs(); len(left) > 0 {
+		out.Linef("  Left after a fault: %s", strings.Join(left, "; "))
+	}
 	var held []string
 	for _, kind := range slices.Sorted(maps.Keys(p.Ledger)) {
 		held = append(held, fmt.Sprint(kind, " ", p.Ledger[kind]))

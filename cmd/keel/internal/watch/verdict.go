@@ -52,7 +52,7 @@ func (v *view) judge() []verdict {
 			slow = append(slow, v.verdict("slow", p, p.isSlow(d)))
 		}
 	}
-	return append([]verdict{}, slices.Concat(silent, troubled, idle, v.slowLinks(), slow, waiting)...)
+	return append([]verdict{}, slices.Concat(silent, troubled, idle, v.slowMembers(), v.slowLinks(), slow, waiting)...)
 }
 
 func (l *link) describe() string { return l.describeWith(l.peer()) }

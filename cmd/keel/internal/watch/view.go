@@ -135,8 +135,11 @@ func (v *view) addSummary(p *process, s *stat.Summary) {
 	for kind, n := range s.Ledger {
 		p.Ledger[kind] += n
 	}
-	type route struct{ peer, kind, nic, peerNIC, state string }
-	routeOf := func(l *stat.Link) route { return route{l.Peer, l.Kind, l.NIC, l.PeerNIC, l.State} }
+	type route struct {
+		peer, kind, nic, peerNIC, state string
+		avoided                         stat.Avoided
+	}
+	routeOf := func(l *stat.Link) route { return route{l.Peer, l.Kind, l.NIC, l.PeerNIC, l.State, l.Avoided} }
 	// Only links of different instances are joined: within one, those that look alike lead to different peers.
 	earlier := map[route]*link{}
 	for _, l := range p.Links {
