@@ -88,6 +88,8 @@ type Channel struct {
 	ending *Ending
 	// engaged says that the peer has had a word on it.
 	engaged bool
+	// suspects is what [Channel.Suspect] has said.
+	suspects bool
 	// cancel ends the context of [Channel.Context].
 	cancel context.CancelCauseFunc
 }
@@ -187,6 +189,14 @@ func (ch *Channel) Hindered() error {
 // Hurry says that an answer is overdue. The session's link may run over the very
 // NIC that has failed, so it is looked at without waiting for the patrol.
 func (ch *Channel) Hurry() { ch.session.inspect(true) }
+
+// Suspect says whether the peer may have exited without any connection's end showing it here, and with
+// nobody left to report it. For as long as that holds, refusals are enough to take it for gone.
+func (ch *Channel) Suspect(on bool) {
+	ch.session.mu.Lock()
+	defer ch.session.mu.Unlock()
+	ch.suspects = on
+}
 
 // Close sends n, unless the channel has ended. It may be called again.
 func (ch *Channel) Close(n Notice) {

@@ -42,7 +42,7 @@ type Handle struct {
 	Token     Token
 	Addrs     []netip.AddrPort
 	// Known does not travel. It tells [Node.Open] that the process was there, and may well
-	// have exited since: refusals then mean its end, not a firewall, and are not logged.
+	// have exited since. It is then looked for as a lost peer is, and refusals are not logged.
 	Known bool
 }
 

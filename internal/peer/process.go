@@ -73,6 +73,12 @@ func (p *process) expectExit() {
 	p.exiting = true
 }
 
+func (p *process) isExiting() bool {
+	p.node.mu.Lock()
+	defer p.node.mu.Unlock()
+	return p.exiting
+}
+
 // hangUp records that one of its links has ended.
 func (p *process) hangUp(how hangUp) {
 	p.node.mu.Lock()

@@ -26,8 +26,11 @@ func (s *session) lose(l *link, cause error) {
 	how := hangUpOf(status)
 	// A request for a first channel draws a firewall's reset just as a first dial does.
 	asking := how == prompted && !s.engaged()
+	idle := len(s.channels) == 0
 	s.mu.Unlock()
-	if ours && !asking {
+	// NCCL has no socket in place of an idle session, so the end of its link must not turn
+	// the refusals of a later dial into a death.
+	if ours && !asking && (!idle || s.process.isExiting()) {
 		s.process.hangUp(how)
 	}
 	if errors.Is(cause, io.EOF) || errors.Is(cause, io.ErrUnexpectedEOF) {
@@ -45,6 +48,16 @@ func (s *session) lose(l *link, cause error) {
 func (s *session) engaged() bool {
 	for _, ch := range s.channels {
 		if ch.engaged {
+			return true
+		}
+	}
+	return false
+}
+
+// suspected needs s.mu. See [Channel.Suspect].
+func (s *session) suspected() bool {
+	for _, ch := range s.channels {
+		if ch.suspects {
 			return true
 		}
 	}
@@ -170,8 +183,8 @@ func (s *session) newSearch(cause error, lead time.Duration) *search {
 		search.cause = fmt.Errorf("control connection: %w", cause)
 		search.hindered = s.hinder
 	case s.known:
+		j.first = false
 		j.meet(j.start)
-		j.hungUp(unprompted, j.start)
 		search.warned = true
 	}
 	return search
@@ -188,8 +201,9 @@ func (s *session) review(search *search) error {
 		s.lost, s.hindrance = never, nil
 	}
 	// Each channel has its own deadline for set-up. After the last, only its notice is left to deliver.
-	unwanted := j.first && len(s.channels) == 0 && now()-j.start > j.timeout
+	unwanted := search.hello.Purpose == beginSession && len(s.channels) == 0 && now()-j.start > j.timeout
 	ended := s.ending != nil
+	j.suspected = s.suspected()
 	s.mu.Unlock()
 	if unwanted {
 		s.end(&Ending{Err: errMoot})

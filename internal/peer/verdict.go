@@ -120,6 +120,8 @@ type standing struct {
 	// links and streams count the control connections and data streams that have not ended.
 	links, streams int
 	rdma           rdmaState
+	// suspected stands in for a hang-up. See [Channel.Suspect].
+	suspected bool
 	// handshake says that a dial has connected, at connected, and waits for its answer.
 	handshake bool
 	connected instant
@@ -283,9 +285,9 @@ func (j *judge) died() bool {
 		return false
 	case j.rdma != noRDMA:
 		// A link that flaps makes Keel talk on the control connection, and so draw a firewall's reset.
-		return j.rdma == unanswered && j.hangUp == unprompted
+		return j.rdma == unanswered && (j.hangUp == unprompted || j.suspected)
 	}
-	return j.hangUp != noHangUp
+	return j.hangUp != noHangUp || j.suspected
 }
 
 // retriesSpent goes by time as well as by count, since a peer that has hung up is dialled

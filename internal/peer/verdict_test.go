@@ -309,15 +309,21 @@ func TestProbes(t *testing.T) {
 		reports []Probing // 100 ms apart
 		want    rdmaState
 	}{
-		"no path yet":            {[]Probing{{}}, noRDMA},
-		"one is lost":            {[]Probing{working(1), working(1), working(1), working(1), working(1), working(1)}, probing},
-		"several have just left": {[]Probing{working(1), working(2), working(3), working(4), working(5)}, probing},
-		"several are lost":       {[]Probing{working(1), working(2), working(3), working(4), working(5), working(6)}, unanswered},
-		"a late answer":          {[]Probing{working(4), working(5), working(6), answered}, probing},
-		"behind a long send":     {[]Probing{behindData, behindData, behindData, behindData}, probing},
-		"the NIC gives up":       {[]Probing{working(1), {Path: Broken, InFlight: 1}}, unanswered},
-		"fenced before":          {[]Probing{{Path: Broken}, {Path: Broken}}, unprobed},
-		"our port goes down":     {[]Probing{working(4), working(5), working(6), {Path: Down, InFlight: 6}}, unprobed},
+		"no path yet":             {[]Probing{{}}, noRDMA},
+		"one is lost":             {[]Probing{working(1), working(1), working(1), working(1), working(1), working(1)}, probing},
+		"several have just left":  {[]Probing{working(1), working(2), working(3), working(4), working(5)}, probing},
+		"several are lost":        {[]Probing{working(1), working(2), working(3), working(4), working(5), working(6)}, unanswered},
+		"a late answer":           {[]Probing{working(4), working(5), working(6), answered}, probing},
+		"behind a long send":      {[]Probing{behindData, behindData, behindData, behindData}, probing},
+		"the NIC gives up":        {[]Probing{working(1), {Path: Broken, InFlight: 1}}, unanswered},
+		"fenced before":           {[]Probing{{Path: Broken}, {Path: Broken}}, unprobed},
+		"our port comes back":     {[]Probing{working(1), {Path: Down, InFlight: 1}, {Path: Broken, InFlight: 1}}, unprobed},
+		"retries end just after":  {[]Probing{working(1), {Path: Down, InFlight: 1}, working(1), {Path: Broken, InFlight: 1}}, unprobed},
+		"lost while we were down": {[]Probing{working(4), {Path: Down, InFlight: 4}, working(4), working(5), working(6), working(6)}, probing},
+		"lost again afterwards":   {[]Probing{{Path: Down, InFlight: 1}, answered, working(4), working(5), working(6)}, unanswered},
+		"answered, then broken":   {[]Probing{working(1), {Path: Working, Answered: true}, {Path: Broken}}, unprobed},
+		"fenced under a probe":    {[]Probing{working(1), {Path: Fenced, InFlight: 1}}, unprobed},
+		"our port goes down":      {[]Probing{working(4), working(5), working(6), {Path: Down, InFlight: 6}}, unprobed},
 	} {
 		log, now := newProbeLog(), origin
 		for _, report := range c.reports {

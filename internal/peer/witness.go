@@ -35,8 +35,10 @@ const (
 	NoPath PathState = iota
 	// Working is a path that has shown no fault.
 	Working
-	// Broken is a path on which a transfer has failed, or that has been fenced.
+	// Broken is a path on which the NIC has run out of retries.
 	Broken
+	// Fenced is a path that takes no work for any other reason, such as a move or a fault of this host.
+	Fenced
 	// Down is a path whose port on this host is down.
 	Down
 )
@@ -142,9 +144,13 @@ func (w *watch) testify(j *judge, probes int) {
 // probeLog turns what a path reports over time into evidence.
 type probeLog struct {
 	last Probing
-	// When the path was last polled, was last given a probe, and last had one in flight
-	// while it worked.
-	polled, posted, asking instant
+	// When the path was last polled, and was last given a probe.
+	polled, posted instant
+	// asking is when the path last worked with a probe in flight, unless that has been
+	// answered or excused since.
+	asking instant
+	// excused counts the probes in flight that were so while our own port was down.
+	excused int
 	// several is since when enough probes have been in flight without an answer.
 	several instant
 	heard   instant
@@ -170,11 +176,20 @@ func (l *probeLog) add(p Probing, now instant) {
 	if p.InFlight > l.last.InFlight || p.Answered && p.InFlight > 0 {
 		l.posted = now
 	}
-	if p.Path == Working && p.InFlight > 0 {
-		l.asking = now
+	switch {
+	case p.Path == Down:
+		l.excused = p.InFlight
+	case p.Answered || p.InFlight < l.excused:
+		l.excused = 0
 	}
 	switch {
-	case p.Answered || p.InFlight < severalProbes:
+	case p.Path == Working && p.InFlight > 0 && l.excused == 0:
+		l.asking = now
+	case p.Path != Broken || p.Answered:
+		l.asking = never
+	}
+	switch {
+	case p.Answered || p.InFlight-l.excused < severalProbes:
 		l.several = never
 	case l.several == never:
 		l.several = now

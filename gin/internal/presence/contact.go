@@ -65,6 +65,8 @@ type contact struct {
 	probe      probe
 }
 
+func (c *contact) unanswered() bool { return c.asked && !c.answered }
+
 // dial needs t.mu. It returns nil if there is nobody to dial, or this host cannot just now.
 func (t *Tracker) dial(rank int, ask bool) *contact {
 	if rank == t.rank || t.goneAt[rank].Load() != 0 || t.handles == nil || t.ctx.Err() != nil {
@@ -92,6 +94,7 @@ func (t *Tracker) opened(ch *peer.Channel, first []byte) {
 		return
 	}
 	t.add(ch, int(h.rank))
+	t.reached = nil
 	if !t.Whole() || t.failure != nil {
 		t.Changed.Raise()
 	}
@@ -109,6 +112,7 @@ func (t *Tracker) add(ch *peer.Channel, rank int) *contact {
 func (t *Tracker) drop(c *contact) {
 	c.channel.Close(peer.Notice{})
 	delete(t.contacts, c)
+	t.reached = nil
 	if t.dialled[c.rank] == c {
 		delete(t.dialled, c.rank)
 	}
@@ -184,6 +188,10 @@ func (t *Tracker) take(c *contact, b []byte) {
 func (t *Tracker) acknowledged(c *contact) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if c.unanswered() {
+		c.channel.Suspect(false)
+		t.reached = nil
+	}
 	c.answered, c.awaited = true, false
 	t.inform(c)
 }

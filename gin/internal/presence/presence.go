@@ -90,6 +90,10 @@ type Tracker struct {
 	failure    *engine.RankError
 	contacts   map[*contact]struct{}
 	dialled    map[int]*contact
+	// steps is how far each neighbour is from a rank, in either direction.
+	steps []int
+	// reached is nil if a departure or a contact has outdated it.
+	reached []bool
 }
 
 // New begins to take channels from those who know its handle. Its goroutines run in
@@ -112,11 +116,13 @@ func New(node *peer.Node, iface int, tasks *task.Group, m Member, rank, size int
 func (t *Tracker) Handle() Handle { return t.handle }
 
 // Start takes every rank's handle, and opens channels to some neighbours. The others do so to this rank.
+// Every rank's neighbours lie at the same distances.
 func (t *Tracker) Start(handles []Handle, neighbours []int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.handles = handles
 	for _, rank := range neighbours {
+		t.steps = append(t.steps, (t.rank-rank+t.size)%t.size)
 		t.dial(rank, false)
 	}
 }
@@ -162,6 +168,7 @@ func (t *Tracker) depart(rank int) {
 	t.goneAt[rank].Store(int64(clock.Now()))
 	t.latest.Store(int32(rank))
 	t.gone.Add(1)
+	t.reached = nil
 	t.departures = append(t.departures, uint32(rank))
 	if c := t.dialled[rank]; c != nil && !c.answered {
 		t.drop(c)
@@ -197,17 +204,18 @@ func (t *Tracker) Watch(rank int) {
 // unanswered needs t.mu.
 func (t *Tracker) unanswered() (n int) {
 	for _, c := range t.dialled {
-		if c.asked && !c.answered {
+		if c.unanswered() {
 			n++
 		}
 	}
 	return n
 }
 
-// Spread passes on what has been learnt since the last call.
+// Spread passes on what has been learnt since the last call, and applies it to the dials under way.
 func (t *Tracker) Spread() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.suspect()
 	for c := range t.contacts {
 		t.inform(c)
 	}
