@@ -49,8 +49,9 @@ type Options struct {
 	Env map[string]string
 	// Log, if set, gets each log line, from any goroutine.
 	Log func(warning bool, line string)
-	// Ledger is for Keel's own packages.
-	Ledger *ledger.Ledger
+	// Ledger and Earlier are for Keel's own packages.
+	Ledger  *ledger.Ledger
+	Earlier core.Inventory
 }
 
 // Net is one instance of the network. A process may have many, which share nothing.
@@ -74,7 +75,7 @@ func Open(o Options) (*Net, error) {
 	if o.Log != nil {
 		log = func(level logging.Level, line string) { o.Log(level == logging.Warn, line) }
 	}
-	in, err := core.Open(o.Env, o.Ledger, log)
+	in, err := core.Reopen(o.Earlier, o.Env, o.Ledger, log)
 	if err != nil {
 		return nil, err
 	}

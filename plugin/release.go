@@ -24,12 +24,26 @@ const (
 	firstWithRMATable ncclVersion = 23007
 )
 
+// From here a setting without a digit has its default. Up to 2.30.7, and in the previews of 2.31, it is 0.
+const firstToIgnoreText ncclVersion = 23200
+
 // ginByProxy is the value of NCCL_GIN_TYPE that asks for a backend like Keel.
 const ginByProxy = 2
 
 func callersRelease() ncclVersion { return ncclVersion(C.keel_nccl_version()) }
 
 func (r ncclVersion) String() string { return fmt.Sprintf("NCCL %d.%d.%d", r/10000, r/100%100, r%100) }
+
+// readEnv returns the settings as this release reads them.
+func (r ncclVersion) readEnv() settings.Env {
+	env := settings.ProcessEnv()
+	if r != 0 && r < firstToIgnoreText {
+		for _, warning := range env.TextAsZero(r.String()) {
+			log(true, warning)
+		}
+	}
+	return env
+}
 
 // keepsOwnGIN returns why Keel's GIN table should decline, or nil.
 func (r ncclVersion) keepsOwnGIN(s *settings.Settings) error {

@@ -37,12 +37,14 @@ type object struct {
 }
 
 // state is all that the tables share. It outlives dlclose, so the last finalize
-// returns it to a clean start.
+// returns it to a clean start, in which nothing is open.
 type state struct {
 	ledger ledger.Ledger
 
 	// life is held while the network is opened or closed.
 	life sync.Mutex
+	// inventory gives each life the devices of the one before.
+	inventory core.Inventory
 	// pinned says that NCCL never unloads the library, and so goes on using the
 	// indices of fused devices. Only then is fused kept across a clean start.
 	pinned bool
@@ -116,12 +118,13 @@ func (s *state) isPinned() bool {
 }
 
 func (s *state) open() (*ncclnet.Net, error) {
-	env := settings.ProcessEnv()
-	net, err := ncclnet.Open(ncclnet.Options{Env: env, Log: log, Ledger: &s.ledger})
+	env := callersRelease().readEnv()
+	net, err := ncclnet.Open(ncclnet.Options{Env: env, Log: log, Ledger: &s.ledger, Earlier: s.inventory})
 	if err != nil {
 		return nil, err
 	}
 	in := net.Internals()
+	s.inventory = in.Inventory
 	for _, d := range core.Displaced(in.Settings, in.NICs()) {
 		log(true, d.String())
 	}

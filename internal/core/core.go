@@ -30,6 +30,8 @@ type Instance struct {
 	Log      logging.Func
 	// Transport is Verbs or TCP.
 	Transport settings.Transport
+	// Inventory is for [Reopen].
+	Inventory Inventory
 	// Fabric is nil on TCP.
 	Fabric  *fabric.Fabric
 	Memory  *mem.Registry
@@ -48,18 +50,19 @@ type Instance struct {
 }
 
 // Open reads the settings and chooses the transport and its devices.
-func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, err error) {
+func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (*Instance, error) {
+	return Reopen(Inventory{}, env, l, log)
+}
+
+// Reopen is [Open] with the devices of an earlier instance, as far as the settings that choose them are the same.
+func Reopen(earlier Inventory, env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, err error) {
 	s, warnings, err := settings.Load(env)
-	warn := func(lines []string) {
-		for _, line := range lines {
-			log.Warnf("%s", line)
-		}
-	}
-	if warn(warnings); err != nil {
+	logEach(log.Warnf, warnings)
+	if err != nil {
 		return nil, err
 	}
-	all, warnings, err := sock.Interfaces(&s.Socket)
-	if warn(warnings); err != nil {
+	all, err := earlier.listInterfaces(s, log)
+	if err != nil {
 		return nil, err
 	}
 	events := journal.New(s.DumpDir, log)
@@ -67,15 +70,18 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 	in := &Instance{Settings: s, Ledger: l, Log: log, Journal: events, Transport: settings.TCP}
 	in.Memory = mem.NewRegistry(l, s.IB.RelaxedOrdering != 0)
 	defer in.undo.OnError(&err)
-	if s.Transport != settings.TCP && !s.IB.Disable {
+	if s.AllowsVerbs() {
 		f := fabric.Open(s, l, log)
-		warn(f.Surprises)
+		logEach(log.Warnf, f.Surprises)
+		logEach(log.Infof, f.Remarks)
 		if err := in.consider(f); err != nil {
 			return nil, err
 		}
 	}
+	in.Inventory.keepInterfaces(s, all)
 	interfaces := sock.Chosen(all)
 	if in.Fabric != nil {
+		s.OutlastRetries(env)
 		in.devices = nicDevices(in.Fabric.Numbered)
 	} else {
 		in.devices = interfaceDevices(interfaces, s.Sysfs)
@@ -93,6 +99,12 @@ func Open(env settings.Env, l *ledger.Ledger, log logging.Func) (_ *Instance, er
 	}
 	log.Infof("%s", in.summary(interfaces))
 	return in, nil
+}
+
+func logEach(logf func(string, ...any), lines []string) {
+	for _, line := range lines {
+		logf("%s", line)
+	}
 }
 
 // consider takes the fabric if it has a port, and otherwise closes it.
@@ -117,7 +129,9 @@ func (in *Instance) consider(f *fabric.Fabric) error {
 	if in.Settings.Transport == settings.Verbs {
 		return errs.Join(fmt.Errorf("NCCL_KEEL_TRANSPORT=verbs, but no RDMA port is usable: %s", f.WhyNone()), f.Close())
 	}
-	if len(f.Rejected) > 0 {
+	if f.Declined() {
+		in.Log.Infof("using TCP although this host has RDMA hardware: %s", f.WhyNone())
+	} else if len(f.Rejected) > 0 {
 		in.Log.Warnf("using TCP although this host has RDMA hardware: %s. NCCL_KEEL_TRANSPORT=verbs makes this an error, and =tcp silences it", f.WhyNone())
 	}
 	return f.Close()

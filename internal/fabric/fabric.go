@@ -62,7 +62,8 @@ type Fabric struct {
 	Rejected []Rejection
 	// Unavailable, if not nil, says why no device could be listed.
 	Unavailable error
-	// Surprises concern NCCL_IB_HCA.
+	// Remarks and Surprises concern NCCL_IB_HCA. Only the latter deserve a warning.
+	Remarks   []string
 	Surprises []string
 	// Patrol looks for stalled connections.
 	Patrol *Patrol
@@ -103,7 +104,7 @@ func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
 	}
 	f.noteUnlisted(devices)
 	if len(seen) > 0 {
-		f.Surprises = s.IB.HCA.Surprises("NCCL_IB_HCA", seen)
+		f.reviewSelection(seen)
 	}
 	return f
 }

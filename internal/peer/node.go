@@ -188,7 +188,7 @@ func (n *Node) start() error {
 }
 
 // Serve offers a service under a new token, until [Node.Withdraw]. The handle's
-// first address is that of the interface with the position first.
+// first address is that of the interface with the position first, and NCCL's own is always in it.
 func (n *Node) Serve(s Service, first int) (Handle, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -198,6 +198,11 @@ func (n *Node) Serve(s Service, first int) (Handle, error) {
 	first = n.addrOf[first]
 	h := Handle{Node: n.self.Key, Token: NewToken(), Addrs: slices.Concat(n.self.Addrs[first:], n.self.Addrs[:first])}
 	h.Addrs = h.Addrs[:min(len(h.Addrs), handleAddrs)]
+	if at := slices.IndexFunc(n.interfaces, func(i sock.Interface) bool { return i.Bootstrap }); at >= 0 {
+		if proven := n.self.Addrs[n.addrOf[at]]; !slices.Contains(h.Addrs, proven) {
+			h.Addrs[len(h.Addrs)-1] = proven
+		}
+	}
 	n.services[h.Token] = s
 	return h, nil
 }

@@ -44,6 +44,7 @@ import "C"
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -127,6 +128,19 @@ func leadingInt(text string, base int) (n int, rest string, ok bool) {
 	var used C.size_t
 	ok = bool(C.keel_strtoll(ctext, C.int(base), &value, &used))
 	return int(value), text[used:], ok
+}
+
+// TextAsZero reads env as NCCL did before 2.32. There a number without a digit, such as "off",
+// is 0 and not the default. The warnings name the release.
+func (env Env) TextAsZero(release string) (warnings []string) {
+	for _, v := range Table() {
+		value := env[v.Name]
+		if _, rest, _ := leadingInt(value, 0); v.takesNumber() && value != "" && rest == value {
+			env[v.Name] = "0"
+			warnings = append(warnings, fmt.Sprintf("%s=%q acts as 0, since %s reads any text so; allowed: %s", v.Name, value, release, v.Allowed))
+		}
+	}
+	return warnings
 }
 
 // Int returns the number that NCCL would read from a variable, or otherwise.

@@ -2,6 +2,7 @@ package settings
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -97,31 +98,42 @@ func (f *Filter) Select(name string, port int) (Term, bool) {
 type Candidate struct {
 	Name string
 	Port int
+	// Unusable says that it would carry nothing, selected or not.
+	Unusable bool
 }
 
-// Surprises describes the terms that likely do not say what their author meant:
-// those that match nothing, and whole names that also match longer ones.
-func (f *Filter) Surprises(variable string, all []Candidate) (warnings []string) {
+// Unmatched describes the terms that select nothing. That is often meant, since one list serves hosts of several kinds.
+func (f *Filter) Unmatched(variable string, all []Candidate) (remarks []string) {
 	for _, t := range f.Terms {
-		var whole bool
+		if f.Exclude || slices.ContainsFunc(all, func(c Candidate) bool { return f.matches(t, c.Name, c.Port) }) {
+			continue
+		}
+		if t.Port != Unset {
+			t.Name += fmt.Sprint(":", t.Port)
+		}
+		remarks = append(remarks, fmt.Sprintf("%s=%s: %q matches nothing on this host; check its spelling and port", variable, printable(f.Text), t.Name))
+	}
+	return remarks
+}
+
+// Accidents describes the terms that are a whole name, and also match a longer one that no other term asks for.
+func (f *Filter) Accidents(variable string, all []Candidate) (warnings []string) {
+	isName := func(t Term) bool {
+		return slices.ContainsFunc(all, func(c Candidate) bool { return c.Name == t.Name && f.matches(t, c.Name, c.Port) })
+	}
+	meant := func(c Candidate) bool {
+		return slices.ContainsFunc(f.Terms, func(t Term) bool { return f.matches(t, c.Name, c.Port) && (t.Name == c.Name || !isName(t)) })
+	}
+	for _, t := range f.Terms {
 		var longer []string
 		for _, c := range all {
-			switch {
-			case !f.matches(t, c.Name, c.Port):
-			case c.Name == t.Name:
-				whole = true
-			case len(longer) == 0 || longer[len(longer)-1] != c.Name:
+			if f.matches(t, c.Name, c.Port) && !c.Unusable && !meant(c) {
 				longer = append(longer, c.Name)
 			}
 		}
-		switch {
-		case !whole && longer == nil && !f.Exclude:
-			if t.Port != Unset {
-				t.Name += fmt.Sprint(":", t.Port)
-			}
-			warnings = append(warnings, fmt.Sprintf("%s=%s: %q matches nothing on this host; check its spelling and port", variable, printable(f.Text), t.Name))
-		case whole && longer != nil:
-			warnings = append(warnings, fmt.Sprintf("%s=%s: %q also matches %s; put = before the list to match whole names", variable, printable(f.Text), t.Name, strings.Join(longer, ", ")))
+		if longer != nil {
+			names := strings.Join(slices.Compact(longer), ", ")
+			warnings = append(warnings, fmt.Sprintf("%s=%s: %q also matches %s; put = before the list to match whole names", variable, printable(f.Text), t.Name, names))
 		}
 	}
 	return warnings

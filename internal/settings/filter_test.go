@@ -15,6 +15,9 @@ func TestFilter(t *testing.T) {
 		{"", "mlx5_1:1 mlx5_1:2 mlx5_10:1 irdma0:1", ""},
 		{"mlx5", "mlx5_1:1 mlx5_1:2 mlx5_10:1", ""},
 		{"mlx5_1", "mlx5_1:1 mlx5_1:2 mlx5_10:1", "also matches mlx5_10"},
+		{"mlx5_1,mlx5_10", "mlx5_1:1 mlx5_1:2 mlx5_10:1", ""},
+		{"mlx5_1,mlx", "mlx5_1:1 mlx5_1:2 mlx5_10:1", ""},
+		{"^mlx5_1,mlx5_10", "irdma0:1", ""},
 		{"=mlx5_1", "mlx5_1:1 mlx5_1:2", ""},
 		{"=mlx5_1:2,,irdma0", "mlx5_1:2 irdma0:1", ""},
 		{"^mlx5_1", "irdma0:1", "also matches mlx5_10"},
@@ -31,7 +34,7 @@ func TestFilter(t *testing.T) {
 				selected = append(selected, fmt.Sprintf("%s:%d", p.Name, p.Port))
 			}
 		}
-		warnings := strings.Join(filter.Surprises("NCCL_IB_HCA", ports), "\n")
+		warnings := strings.Join(append(filter.Accidents("NCCL_IB_HCA", ports), filter.Unmatched("NCCL_IB_HCA", ports)...), "\n")
 		if strings.Join(selected, " ") != c.selected || !strings.Contains(warnings, c.warning) || (warnings == "") != (c.warning == "") {
 			t.Errorf("%q selects %v and warns %q", c.text, selected, warnings)
 		}

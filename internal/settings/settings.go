@@ -164,9 +164,13 @@ func Parse(env Env) (*Settings, []Problem) {
 	return s, problems
 }
 
-// InForce returns the value that Keel acts on, for each variable that it supports.
+// InForce returns the value that Keel acts on, for each variable that it supports. It takes
+// the transport for verbs, unless env rules that out.
 func InForce(env Env) map[string]string {
-	_, table, _ := parse(env)
+	s, table, _ := parse(env)
+	if s.AllowsVerbs() {
+		s.OutlastRetries(env)
+	}
 	values := map[string]string{}
 	for _, v := range table {
 		if v.Supported() {
@@ -190,7 +194,6 @@ func parse(env Env) (s *Settings, table []Variable, problems []Problem) {
 		}
 	}
 	s.SpareLevel = cmp.Or(s.SpareLevel, s.GDRLevel, PXB)
-	s.outlastRetries(env)
 	s.Socket.limitStreams()
 	return s, table, append(problems, s.conflicts(env)...)
 }
@@ -237,12 +240,12 @@ func (s *Socket) limitStreams() {
 	}
 }
 
-// outlastRetries lengthens the deadlines that the user has left alone, so that Keel
-// never gives up on a path on which the NIC, and so NCCL, would still be trying.
-func (s *Settings) outlastRetries(env Env) {
-	if s.Transport == TCP || s.IB.Disable {
-		return
-	}
+// AllowsVerbs reports whether RDMA ports are to be used, if there are any.
+func (s *Settings) AllowsVerbs() bool { return s.Transport != TCP && !s.IB.Disable }
+
+// OutlastRetries is for a job on verbs. It lengthens the deadlines that env leaves alone, so
+// that Keel never gives up on a path on which the NIC, and so NCCL, would still be trying.
+func (s *Settings) OutlastRetries(env Env) {
 	retries := cmp.Or(s.IB.RetryTime(), longestWait)
 	if strings.TrimSpace(env["NCCL_KEEL_PEER_TIMEOUT"]) == "" {
 		s.PeerTimeout = max(s.PeerTimeout, retries)

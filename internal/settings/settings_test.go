@@ -3,6 +3,7 @@ package settings_test
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"strings"
 	"testing"
@@ -160,12 +161,25 @@ func TestDeadlinesOutlastTheNICsRetries(t *testing.T) {
 		{settings.Env{"NCCL_IB_TIMEOUT": "22"}, retries, retries},
 		{settings.Env{"NCCL_IB_TIMEOUT": "22", "NCCL_KEEL_PEER_TIMEOUT": "60"}, time.Minute, retries},
 		{settings.Env{"NCCL_IB_TIMEOUT": "22", "NCCL_KEEL_RECOVERY_TIMEOUT": "0"}, retries, 0},
-		{settings.Env{"NCCL_IB_TIMEOUT": "22", "NCCL_IB_DISABLE": "1"}, time.Minute, time.Minute},
 		{settings.Env{"NCCL_IB_TIMEOUT": "0"}, 24 * time.Hour, 24 * time.Hour},
 	} {
 		s, _ := settings.Parse(c.env)
+		s.OutlastRetries(c.env)
 		if s.PeerTimeout != c.peer || s.RecoveryTimeout != c.recovery {
 			t.Errorf("%v gives the timeouts %v and %v", c.env, s.PeerTimeout, s.RecoveryTimeout)
 		}
+	}
+}
+
+func TestTextAsZeroChangesOnlyNCCLsNumbersThatHaveNoDigit(t *testing.T) {
+	kept := settings.Env{
+		"NCCL_IB_HCA": "mlx5", "NCCL_IB_ADDR_FAMILY": "six", "NCCL_KEEL_STAT": "off", "NCCL_IB_TC": " 8x", "NCCL_IB_SL": "",
+		"NCCL_IB_AR_THRESHOLD": "99999999999999999999",
+	}
+	env := maps.Clone(kept)
+	env["NCCL_IB_ECE_ENABLE"], env["NCCL_IB_GID_INDEX"] = "off", `"3"`
+	kept["NCCL_IB_ECE_ENABLE"], kept["NCCL_IB_GID_INDEX"] = "0", "0"
+	if warnings := env.TextAsZero("NCCL 2.27.3"); len(warnings) != 2 || !maps.Equal(env, kept) {
+		t.Errorf("got %v and the warnings %q", env, warnings)
 	}
 }

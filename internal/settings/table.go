@@ -1,6 +1,9 @@
 package settings
 
-import "math"
+import (
+	"math"
+	"strconv"
+)
 
 // mostStreams is the most sockets that NCCL gives a connection.
 const mostStreams = 64
@@ -16,6 +19,12 @@ type Variable struct {
 // Supported reports whether the variable has any effect.
 func (v Variable) Supported() bool { return v.set != nil }
 
+// takesNumber reports whether the variable is one of NCCL's integers. Only they have a number for a default.
+func (v Variable) takesNumber() bool {
+	_, err := strconv.Atoi(v.Default)
+	return err == nil && !own(v.Name)
+}
+
 // Table lists every variable that Keel knows, in the order of the manual.
 func Table() []Variable { return new(Settings).table() }
 
@@ -24,7 +33,7 @@ func (s *Settings) table() []Variable {
 	const most = math.MaxInt32
 	return []Variable{
 		{"NCCL_KEEL_TRANSPORT", "auto", "`auto` takes verbs where a port is usable, else TCP. `verbs` refuses to start without RDMA.", transport(&s.Transport)},
-		{"NCCL_KEEL_PEER_TIMEOUT", "60", "How long a peer may be silent on every path before its connections fail. Unless it is set, it is never shorter than the NIC's own retries: 137 s at `NCCL_IB_TIMEOUT=22`.", seconds(&s.PeerTimeout, 3)},
+		{"NCCL_KEEL_PEER_TIMEOUT", "60", "How long a peer may be silent on every path before its connections fail. On verbs, unless it is set, it is never shorter than the NIC's own retries: 137 s at `NCCL_IB_TIMEOUT=22`.", seconds(&s.PeerTimeout, 3)},
 		{"NCCL_KEEL_SETUP_TIMEOUT", "600", "How long to wait for a peer or rank to take its part in connecting or in a collective call. 0 waits for ever.", seconds(&s.SetupTimeout, 0)},
 		{"NCCL_KEEL_RECOVERY_TIMEOUT", "60", "How long a verbs connection may be without a working path before it fails. 0 turns recovery off. Unless it is set, it is never shorter than the NIC's own retries.", seconds(&s.RecoveryTimeout, 0)},
 		{"NCCL_KEEL_STALL_TIMEOUT", "0.5", "How long a verbs connection's traffic may get no answer before Keel looks for a path that does answer. 0 leaves silent faults to the NIC's retries.", seconds(&s.StallTimeout, 0)},

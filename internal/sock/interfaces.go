@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"keel/internal/errs"
 	"keel/internal/settings"
 )
@@ -23,19 +25,29 @@ type Interface struct {
 	Index int
 	MTU   int
 	Addr  netip.Prefix
+	// Bootstrap marks the one on which NCCL's ranks have found each other, which is thus known to work.
+	Bootstrap bool
 	// Rejected says why the interface is not used, or is empty.
 	Rejected string
 }
 
-// Interfaces lists every interface, the chosen ones first. It fails if none is chosen.
-func Interfaces(s *settings.Socket) (all []Interface, warnings []string, err error) {
+// Listing is a host's interfaces, and what there is to say of the settings that choose among them.
+type Listing struct {
+	// All has the chosen ones first.
+	All []Interface
+	// Remarks concern what is probably meant, and Warnings what is not.
+	Remarks, Warnings []string
+}
+
+// Interfaces lists every interface. It fails if none is chosen.
+func Interfaces(s *settings.Socket) (list Listing, err error) {
 	links, err := net.Interfaces()
 	if err != nil {
-		return nil, nil, fmt.Errorf("listing network interfaces: %w", err)
+		return list, fmt.Errorf("listing network interfaces: %w", err)
 	}
-	addresses, err := runningAddresses(links)
+	addresses, err := addressesOf(links, unix.IFF_RUNNING)
 	if err != nil {
-		return nil, nil, fmt.Errorf("listing network addresses: %w", err)
+		return list, fmt.Errorf("listing network addresses: %w", err)
 	}
 	usable := firstOfEach(slices.DeleteFunc(slices.Clone(addresses), func(i Interface) bool {
 		return s.Family != settings.AnyFamily && i.Addr.Addr().Is4() != (s.Family == settings.IPv4)
@@ -47,7 +59,7 @@ func Interfaces(s *settings.Socket) (all []Interface, warnings []string, err err
 		c = automatic(usable, addresses, s.CommID)
 	}
 
-	all = slices.Clone(c.chosen)
+	all := slices.Clone(c.chosen)
 	for n := maxInterfaces; n < len(all); n++ {
 		all[n].Rejected = fmt.Sprintf("comes after the first %d", maxInterfaces)
 	}
@@ -63,14 +75,43 @@ func Interfaces(s *settings.Socket) (all []Interface, warnings []string, err err
 	var names []settings.Candidate
 	var reasons []string
 	for _, i := range all {
-		names = append(names, settings.Candidate{Name: i.Name, Port: settings.Unset})
+		names = append(names, settings.Candidate{Name: i.Name, Port: settings.Unset, Unusable: !i.Addr.IsValid()})
 		reasons = append(reasons, i.Name+" "+i.Rejected)
 	}
-	warnings = append(s.Interfaces.Surprises("NCCL_SOCKET_IFNAME", names), c.warnings...)
+	const variable = "NCCL_SOCKET_IFNAME"
+	list = Listing{All: all, Warnings: append(s.Interfaces.Accidents(variable, names), c.warnings...)}
+	unmatched := s.Interfaces.Unmatched(variable, names)
 	if len(c.chosen) == 0 {
-		err = errs.Usage.Errorf("no network interface is usable (%s); check NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY", strings.Join(reasons, "; "))
+		list.Warnings = append(list.Warnings, unmatched...)
+		return list, errs.Usage.Errorf("no network interface is usable (%s); check NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY", strings.Join(reasons, "; "))
 	}
-	return all, warnings, err
+	list.Remarks = unmatched
+	return list, nil
+}
+
+// Renew returns an earlier list with the addresses that its interfaces have now, whether or not
+// they have a carrier. It returns nil if none of the chosen ones has an address left.
+func Renew(earlier []Interface) []Interface {
+	links, _ := net.Interfaces() // a failure leaves nothing to renew
+	present, _ := addressesOf(links, unix.IFF_UP)
+	all := slices.Clone(earlier)
+	usable := false
+	for at, was := range all {
+		alike := only(present, func(i Interface) bool {
+			return i.Name == was.Name && was.Addr.IsValid() && i.Addr.Addr().Is4() == was.Addr.Addr().Is4()
+		})
+		if len(alike) == 0 {
+			continue
+		}
+		same := slices.IndexFunc(alike, func(i Interface) bool { return i.Addr == was.Addr })
+		now := alike[max(same, 0)]
+		all[at].Index, all[at].MTU, all[at].Addr = now.Index, now.MTU, now.Addr
+		usable = usable || was.Rejected == ""
+	}
+	if !usable {
+		return nil
+	}
+	return all
 }
 
 // Chosen returns the interfaces in use, of a list from [Interfaces].
@@ -124,6 +165,9 @@ func byFilter(usable []Interface, filter *settings.Filter) choice {
 	if len(outward) > 0 {
 		chosen = outward
 	}
+	if len(chosen) > 0 {
+		chosen[0].Bootstrap = true
+	}
 	return choice{chosen: chosen, whyNot: func(i Interface) string {
 		if admitted(i) {
 			return "leads to no other host"
@@ -164,10 +208,12 @@ func automatic(usable, addresses []Interface, commID string) (c choice) {
 		members := class.members()
 		if doubtful == nil && len(members) > 0 {
 			doubtful = members
+			members[0].Bootstrap = true
 			first = members[:1]
 		}
 		if c.chosen = only(members, leadsOut); len(c.chosen) > 0 {
-			c.chosen = firstOfEach(append(c.chosen, first...))
+			// It comes last, or as late as leaves it in use.
+			c.chosen = firstOfEach(slices.Insert(c.chosen, min(len(c.chosen), maxInterfaces-1), first...))
 			c.whyNot = below(class.name)
 			return c
 		}

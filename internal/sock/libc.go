@@ -17,8 +17,6 @@ import (
 	"net/netip"
 	"strings"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 // ipOf returns the zero address for anything but IPv4 and IPv6.
@@ -33,9 +31,9 @@ func ipOf(address *C.struct_sockaddr) netip.Addr {
 	return netip.Addr{}
 }
 
-// runningAddresses returns an entry for each address of the links that are running. All
-// of IPv4 come before those of IPv6.
-func runningAddresses(links []net.Interface) (all []Interface, err error) {
+// addressesOf returns an entry for each address of the links that have a flag, such as
+// IFF_RUNNING. All of IPv4 come before those of IPv6.
+func addressesOf(links []net.Interface, flag C.uint) (all []Interface, err error) {
 	var list *C.struct_ifaddrs
 	if failed, err := C.getifaddrs(&list); failed != 0 {
 		return nil, err
@@ -47,7 +45,7 @@ func runningAddresses(links []net.Interface) (all []Interface, err error) {
 	}
 	for entry := list; entry != nil; entry = entry.ifa_next {
 		ip := ipOf(entry.ifa_addr)
-		if !ip.IsValid() || entry.ifa_flags&unix.IFF_RUNNING == 0 {
+		if !ip.IsValid() || entry.ifa_flags&flag == 0 {
 			continue
 		}
 		label := C.GoString(entry.ifa_name)

@@ -51,8 +51,9 @@ func newHost(t tester, veto func(call string) error, extra settings.Env) *host {
 	maps.Copy(env, extra)
 	s, _, err := settings.Load(env)
 	must(t, err)
-	interfaces, _, err := sock.Interfaces(&s.Socket)
+	list, err := sock.Interfaces(&s.Socket)
 	must(t, err)
+	interfaces := list.All
 	l := &ledger.Ledger{Veto: veto}
 	node := peer.NewNode(s, l, nil, sock.Chosen(interfaces))
 	h := &host{Hub: NewHub(s, l, nil, node, new(stat.Monitor), interfaces), ledger: l}

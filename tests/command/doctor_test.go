@@ -61,6 +61,8 @@ func TestDoctorFindings(t *testing.T) {
 		{"NoGPUDirect", "dmabuf,ok", "SYSFS_PATH=" + driver, "warning", "sim1 cannot register GPU memory", "nvidia_peermem"},
 		{"RDMAOff", "ok", "NCCL_IB_DISABLE=1", "note", "turned off", "Unset"},
 		{"UnknownNIC", "ok", "NCCL_IB_HCA=sim0,mlx5_0", "warning", `"mlx5_0" matches nothing`, "spelling"},
+		{"AllNICsLeftOut", "ok", "NCCL_IB_HCA=^sim", "note", "would run on TCP", "NCCL_IB_HCA"},
+		{"InterfaceOfOtherHosts", "ok", "NCCL_SOCKET_IFNAME=absent,lo", "note", `"absent" matches nothing`, "spelling"},
 		{"UnknownInterface", "ok", "NCCL_SOCKET_IFNAME==absent0", "error", "absent0", ""},
 		{"WrongValue", "ok", "NCCL_KEEL_PEER_TIMEOUT=1", "error", `NCCL_KEEL_PEER_TIMEOUT="1"`, "3 to 86400"},
 		{"DoubtfulValue", "ok", "NCCL_IB_TIMEOUT=50", "warning", `NCCL_IB_TIMEOUT="50" acts as 18`, "0 to 31"},

@@ -48,6 +48,16 @@ func (s simulation) awaitCarrier(p *harness.Process, link string) {
 	s.Must(s.Poll(func() (bool, error) { return strings.Contains(s.ip(p, "link show %s", link), "state UP"), nil }))
 }
 
+// cable adds a link that has a carrier for as long as far-LINK is up.
+func (s simulation) cable(p *harness.Process, link, address string) {
+	s.T.Helper()
+	far := fmt.Sprintf("%.15s", "far-"+link)
+	s.ip(p, "link add name %s type veth peer name %s", link, far)
+	s.raise(p, far, "")
+	s.raise(p, link, address)
+	s.awaitCarrier(p, link)
+}
+
 // NVIDIA/nccl#697
 func TestInterfacesThatLeadSomewhereComeFirst(t *testing.T) {
 	s := simulation{harness.New(t, harness.TCP)}
@@ -61,18 +71,19 @@ func TestInterfacesThatLeadSomewhereComeFirst(t *testing.T) {
 		s.Must(p.Audit())
 	}
 	chosen("lo")
-	for i, step := range []struct{ link, address, want string }{
+	steps := []struct{ link, address, want string }{
 		{"docker0", "172.17.0.1/16", "docker0"},
 		{"veth0", "fe80::1/64", "veth0"},
 		{"br-uplink", "10.77.2.1/24", "br-uplink"},
 		{"br-0123456789ab", "172.18.0.1/16", "br-uplink"},
 		{"eth0", "10.77.0.1/24", "br-uplink eth0"},
 		{"ib0", "10.77.1.1/24", "ib0"},
-	} {
-		s.ip(p, "link add name %s type veth peer name far%d", step.link, i)
-		s.raise(p, fmt.Sprint("far", i), "")
-		s.raise(p, step.link, step.address)
-		s.awaitCarrier(p, step.link)
+	}
+	for i, step := range steps {
+		p = s.isolated() // a process chooses once
+		for _, added := range steps[:i+1] {
+			s.cable(p, added.link, added.address)
+		}
 		chosen(strings.Fields(step.want)...)
 	}
 	p.Setenv("NCCL_SOCKET_IFNAME=^docker0,br-,veth")
@@ -101,4 +112,76 @@ func TestLinkLocalPeerIsReachedOnOurOwnInterface(t *testing.T) {
 	from, to := a.Open(harness.NewestNet), b.Open(harness.NewestNet)
 	s.Connect(from, 2, to, 0).Prove(100)
 	s.Connect(to, 0, from, 2).Prove(100)
+}
+
+func TestInterfaceListWarnsOnlyOfAnAccident(t *testing.T) {
+	s := simulation{harness.New(t, harness.TCP)}
+	p := s.isolated()
+	s.cable(p, "eth1", "10.77.1.1/24")
+	s.cable(p, "eth10", "")
+	s.ip(p, "link add name eth11 type veth peer name far-eth11")
+	life := func(list string) {
+		p.Setenv("NCCL_SOCKET_IFNAME=" + list)
+		p.Open(harness.NewestNet)
+		s.Must(p.Audit())
+	}
+	life("eth1")
+	life("en,eth,em,bond")
+	s.warned(0)
+	s.cable(p, "eth12", "10.77.2.1/24")
+	life("eth1,eth12")
+	s.warned(0)
+	life("eth1")
+	s.warned(1, "also matches eth12;")
+}
+
+// NCCL lists its interfaces once, so a flap between two communicators costs it nothing.
+func TestLaterLifeKeepsItsInterfaces(t *testing.T) {
+	s := simulation{harness.New(t, harness.TCP)}
+	p := s.isolated()
+	life := func(want ...string) {
+		t.Helper()
+		plugin := p.Open(harness.NewestNet)
+		got := s.names(plugin)
+		s.assert(slices.Equal(got, want), "chose %q, want %q", got, want)
+		s.Connect(plugin, 0, plugin, 0).Prove(100)
+		s.Must(p.Audit())
+	}
+	s.cable(p, "eth0", "10.77.0.1/24")
+	s.cable(p, "eth1", "10.77.1.1/24")
+	life("eth0", "eth1")
+	for _, link := range []string{"eth0", "eth1"} {
+		s.ip(p, "link set far-%s down", link)
+		s.Must(s.Poll(func() (bool, error) { return !strings.Contains(s.ip(p, "link show %s", link), "state UP"), nil }))
+		life("eth0", "eth1")
+	}
+	s.cable(p, "ib0", "10.77.2.1/24")
+	life("eth0", "eth1")
+	s.ip(p, "addr flush dev eth0")
+	s.ip(p, "addr add 10.77.0.2/24 dev eth0")
+	life("eth0", "eth1")
+	// Once nothing is left of the first choice, there is a new one.
+	s.ip(p, "link delete eth0")
+	s.ip(p, "link delete eth1")
+	life("ib0")
+	p.Setenv("NCCL_SOCKET_IFNAME=lo")
+	life("lo")
+}
+
+// A handle has room for four addresses. The job has come this far on NCCL's, so that one is always among them.
+func TestNCCLsOwnInterfaceIsInEveryHandle(t *testing.T) {
+	for _, others := range []int{4, 17} {
+		s := simulation{harness.New(t, harness.TCP.With("NCCL_SOCKET_RETRY_CNT=5"))}
+		s.AllowWarnings()
+		a, b := s.isolated(), s.isolated()
+		s.ip(a, "link add name cni0 type veth peer name eth0 netns %d", b.PID())
+		s.raise(a, "cni0", "10.77.0.1/24")
+		s.raise(b, "eth0", "10.77.0.2/24")
+		for i := range others {
+			s.cable(a, fmt.Sprint("eth", i), fmt.Sprintf("10.78.%d.1/24", i))
+		}
+		s.awaitCarrier(a, "cni0")
+		s.awaitCarrier(b, "eth0")
+		s.Connect(b.Open(harness.NewestNet), 0, a.Open(harness.NewestNet), 0).Prove(100)
+	}
 }

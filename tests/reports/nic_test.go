@@ -88,18 +88,32 @@ func TestEventsAndGIDsGoByPort(t *testing.T) {
 // NVIDIA/nccl#236
 func TestSurprisingHCAFilterIsPointedOut(t *testing.T) {
 	for filter, c := range map[string]struct{ devices, warning string }{
-		"mlx5_1":              {"mlx5_1 mlx5_10 mlx5_11", "also matches mlx5_10, mlx5_11"},
-		"=mlx5_1":             {"mlx5_1", ""},
-		"^=mlx5_1":            {"mlx5_10 mlx5_11", ""},
-		"^mlx5_10":            {"mlx5_1 mlx5_11", ""},
-		"mlx5_10,mxl5_11":     {"mlx5_10", `"mxl5_11" matches nothing`},
-		"=mlx5_1:2,mlx5_10:1": {"mlx5_10", `"mlx5_1:2" matches nothing`},
+		"mlx5_1":                 {"mlx5_1 mlx5_10 mlx5_11", "also matches mlx5_10, mlx5_11"},
+		"=mlx5_1":                {"mlx5_1", ""},
+		"^=mlx5_1":               {"mlx5_10 mlx5_11", ""},
+		"^mlx5_10":               {"mlx5_1 mlx5_11", ""},
+		"mlx5_1,mlx5_10":         {"mlx5_1 mlx5_10 mlx5_11", "also matches mlx5_11;"},
+		"mlx5_1,mlx5_10,mlx5_11": {"mlx5_1 mlx5_10 mlx5_11", ""},
+		"mlx5,irdma":             {"mlx5_1 mlx5_10 mlx5_11", ""},
+		"mlx5_10,mxl5_11":        {"mlx5_10", `"mxl5_11" matches nothing`},
+		"=mlx5_1:2,mlx5_10:1":    {"mlx5_10", `"mlx5_1:2" matches nothing`},
 	} {
 		t.Run(filter, func(t *testing.T) {
 			s := simulate(t, simnic.Config{Devices: []simnic.Device{{Name: "mlx5_1"}, {Name: "mlx5_10"}, {Name: "mlx5_11"}}}, "NCCL_IB_HCA="+filter)
 			got := strings.Join(s.names(s.open()), " ")
 			s.assert(got == c.devices, "got %q", got)
 			s.warned(min(len(c.warning), 1), c.warning)
+		})
+	}
+}
+
+func TestPortsLeftOutOnPurposeDrawNoWarning(t *testing.T) {
+	for filter, warnings := range map[string]int{"^sim": 0, "^=sim0,sim1": 0, "smi": 2} {
+		t.Run(filter, func(t *testing.T) {
+			s := simulate(t, withPorts(simnic.Port{}, simnic.Port{}), "NCCL_KEEL_TRANSPORT=auto", "NCCL_IB_HCA="+filter)
+			s.open()
+			s.assert(s.logged("using TCP although"), "the choice of TCP is not logged")
+			s.warned(warnings, "NCCL_IB_HCA")
 		})
 	}
 }

@@ -1,10 +1,18 @@
 package reports
 
 import (
+	"fmt"
+	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
+	"time"
 
+	"keel/ncclnet"
+	"keel/tests/harness"
 	"keel/tests/simnic"
+	"keel/tests/tree"
 )
 
 // NVIDIA/nccl#676. The conformance suite has the other settings.
@@ -69,6 +77,40 @@ func TestWrappedTimeoutAndRetriesArePointedOut(t *testing.T) {
 			s.open()
 			s.warned(map[string]int{"ever": 1}[total], "for ever")
 			s.assert(s.logged("NICs retry for "+total), "the total is not logged as %s", total)
+		})
+	}
+}
+
+// The NIC's retries lengthen the deadlines only of a job that has a NIC.
+func TestRetriesDoNotLengthenDeadlinesOnTCP(t *testing.T) {
+	for transport, hardware := range map[string]simnic.Config{"tcp": {}, "verbs": simnic.Default()} {
+		t.Run(transport, func(t *testing.T) {
+			s := simulate(t, hardware)
+			net, err := ncclnet.Open(ncclnet.Options{Env: map[string]string{"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_TIMEOUT": "22", "SYSFS_PATH": s.NIC().Sysfs()}})
+			s.Must(err)
+			defer net.Close()
+			got, want := net.Internals().Settings, map[string]time.Duration{"tcp": time.Minute, "verbs": 137 * time.Second}[transport]
+			s.assert(net.Transport() == transport, "the transport is %s", net.Transport())
+			s.assert(got.PeerTimeout.Round(time.Second) == want && got.RecoveryTimeout == got.PeerTimeout, "the timeouts are %s and %s", got.PeerTimeout, got.RecoveryTimeout)
+		})
+	}
+}
+
+func TestTextForANumberIsReadAsTheCallerReadsIt(t *testing.T) {
+	tree.Watch()
+	for release, retries := range map[string]int{"22203": 0, "23007": 0, "23203": 7} {
+		t.Run(release, func(t *testing.T) {
+			library := filepath.Join(t.TempDir(), "librelease.so")
+			build := exec.Command("cc", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-DRELEASE="+release, "-o", library, "testdata/release.c")
+			if output, err := build.CombinedOutput(); err != nil {
+				t.Fatalf("%v: %s", err, output)
+			}
+			s := simulate(t, simnic.Default(), "NCCL_IB_RETRY_CNT=none")
+			p := s.Spawn(harness.Options{Wrapper: []string{"env", "LD_PRELOAD=" + library}})
+			p.Open(harness.NewestNet)
+			s.warned(1, fmt.Sprintf(`NCCL_IB_RETRY_CNT="none" acts as %d`, retries))
+			total := map[int]string{0: "4.295s", 7: "34.36s"}[retries]
+			s.assert(slices.ContainsFunc(p.Log(), func(l harness.Line) bool { return strings.Contains(l.Text, "NICs retry for "+total) }), "the NICs do not retry for %s", total)
 		})
 	}
 }

@@ -82,7 +82,8 @@ func (h *host) checkPorts(s *settings.Settings) {
 		}
 		return
 	}
-	for _, line := range f.Surprises {
+	// A port that is named and missing may have dropped off the bus.
+	for _, line := range slices.Concat(f.Surprises, f.Remarks) {
 		h.Findings.adopt(warning, "settings", line, "Correct NCCL_IB_HCA.")
 	}
 	for _, r := range f.Rejected {
@@ -101,6 +102,8 @@ func (h *host) checkPorts(s *settings.Settings) {
 		h.checkChosenNICs(f.NICs, s)
 	case s.Transport == settings.Verbs:
 		h.Findings.addf(fault, "rdma", fix, "NCCL_KEEL_TRANSPORT=verbs, but no RDMA port is usable: %s", f.WhyNone())
+	case f.Declined():
+		h.Findings.addf(note, "rdma", "Change NCCL_IB_HCA to use RDMA.", "a job would run on TCP: %s", f.WhyNone())
 	case len(f.Rejected) > 0:
 		h.Findings.addf(fault, "rdma", fix, "this host has RDMA hardware but no usable port, so a job would run on TCP")
 	case s.IB.HCA.Text != "":
@@ -188,21 +191,24 @@ func (p *port) rate() string {
 }
 
 func (h *host) checkInterfaces(s *settings.Settings) {
-	all, surprises, err := sock.Interfaces(&s.Socket)
-	for _, line := range surprises {
+	list, err := sock.Interfaces(&s.Socket)
+	for _, line := range list.Warnings {
 		h.Findings.adopt(warning, "settings", line, "Correct NCCL_SOCKET_IFNAME.")
+	}
+	for _, line := range list.Remarks {
+		h.Findings.adopt(note, "settings", line, "Correct NCCL_SOCKET_IFNAME.")
 	}
 	if err != nil {
 		h.Findings.adopt(fault, "network", err.Error(), "Let this process list the network interfaces.")
 	}
-	for _, i := range all {
+	for _, i := range list.All {
 		p := &port{Name: i.Name, Rejected: i.Rejected, MTU: i.MTU, Speed: core.InterfaceSpeed(s.Sysfs, i.Name), alone: [2]string{"NCCL_SOCKET_IFNAME", "=" + i.Name}}
 		if i.Addr.IsValid() {
 			p.Address = i.Addr.String()
 		}
 		h.Interfaces = append(h.Interfaces, p)
 	}
-	if chosen := sock.Chosen(all); len(chosen) > 0 && chosen[0].Addr.Addr().IsLoopback() {
+	if chosen := sock.Chosen(list.All); len(chosen) > 0 && chosen[0].Addr.Addr().IsLoopback() {
 		h.Findings.addf(note, "network", "For a job on several hosts, name a routable interface in NCCL_SOCKET_IFNAME.", "%s leads to no other host", chosen[0].Name)
 	}
 }
