@@ -3,7 +3,6 @@ package gin
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -49,8 +48,9 @@ type AlltoallOptions struct {
 
 // Alltoall exchanges a block with every rank, as often as it is started.
 //
-// Its buffers may be any memory, and what is sent may be read-only. One that does not lie in a window
-// is registered for as long as the Alltoall lives, and is open to peers only if they access it.
+// Its buffers may be any memory, and what is sent may be read-only. Small blocks are copied, and
+// leave at once whatever the algorithm. For the others, a buffer that does not lie in a window is
+// registered for as long as the Alltoall lives, and is open to peers only if they access it.
 //
 // Every rank starts a context's exchanges, and calls its Fence, in the same order. An
 // exchange advances inside calls on its context, and inside any call of the group that waits.
@@ -91,10 +91,18 @@ func (a *Alltoall) Start() error { return a.plan.Start() }
 // Test makes progress and reports whether the exchange is done, after which the caller
 // may reuse both buffers. If so, the error is its outcome.
 func (a *Alltoall) Test() (done bool, err error) {
+	done, err = a.poll()
+	if !done && err == nil {
+		a.context.queue.Polled()
+	}
+	return done, err
+}
+
+func (a *Alltoall) poll() (done bool, err error) {
 	if done, err = a.plan.Outcome(); done || err != nil {
 		return done, err
 	}
-	if err := a.context.Progress(); err != nil {
+	if err := a.context.progress(); err != nil {
 		return false, err
 	}
 	return a.plan.Outcome()
@@ -102,17 +110,20 @@ func (a *Alltoall) Test() (done bool, err error) {
 
 // Wait is Test until the exchange is done. If ctx ends or a rank does not arrive within
 // NCCL_KEEL_SETUP_TIMEOUT, it goes on until it is cancelled.
-func (a *Alltoall) Wait(ctx context.Context) error { return a.context.awaitExchange(ctx, a.Test) }
+func (a *Alltoall) Wait(ctx context.Context) error { return a.context.awaitExchange(ctx, a.poll) }
 
 // awaitExchange repeats check, and names the rank that keeps the exchanges from ending in time.
 func (c *Context) awaitExchange(ctx context.Context, check func() (bool, error)) error {
-	bounded, cancel := c.group.deadline(ctx, 0)
-	defer cancel()
-	err := c.queue.Wait(bounded, check)
-	if ctx.Err() == nil && bounded.Err() != nil && errors.Is(err, context.Cause(bounded)) {
-		return &RankError{Rank: c.mailbox.Awaited(), Err: err}
-	}
-	return err
+	patience := c.group.patienceFor(0)
+	return c.queue.Wait(ctx, func() (bool, error) {
+		if done, err := check(); done || err != nil {
+			return done, err
+		}
+		if err := patience.check(); err != nil {
+			return false, &RankError{Rank: c.mailbox.Awaited(), Err: err}
+		}
+		return false, nil
+	})
 }
 
 // Cancel gives the exchange up, unless it is done. It is done, with [ErrCancelled], once
@@ -138,15 +149,14 @@ func (a *Alltoall) Close(ctx context.Context) (err error) {
 // awaitPeers waits until they have let go of the buffers. It runs no callback, since any goroutine may be closing.
 func (a *Alltoall) awaitPeers(ctx context.Context) error {
 	c, start := a.context, clock.Now()
-	bounded, cancel := c.group.deadline(ctx, 0)
-	defer cancel()
+	patience := c.group.patienceFor(0)
 	return c.queue.Wait(context.WithoutCancel(ctx), func() (bool, error) {
 		c.queue.Locked(func() { _ = c.queue.Advance() }) // a closed context has let go too
-		switch {
-		case !a.plan.Running():
+		if !a.plan.Running() {
 			return true, nil
-		case bounded.Err() != nil && clock.Since(start) > closeGrace:
-			return false, fmt.Errorf("rank %d has not let go of an alltoall's buffers: %w", c.mailbox.Awaited(), context.Cause(bounded))
+		}
+		if over := cmp.Or(context.Cause(ctx), patience.check()); over != nil && clock.Since(start) > closeGrace {
+			return false, fmt.Errorf("rank %d has not let go of an alltoall's buffers: %w", c.mailbox.Awaited(), over)
 		}
 		return false, nil
 	})

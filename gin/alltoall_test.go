@@ -14,6 +14,9 @@ import (
 	"keel/verbs"
 )
 
+// large is a size of block that never travels inline.
+const large = 80 << 10
+
 func wantError(t *testing.T, err, class error, words ...string) {
 	t.Helper()
 	if err == nil || class != nil && !errors.Is(err, class) || strings.Contains(err.Error(), "\n") {
@@ -132,16 +135,17 @@ func TestExchangesRunInTheOrderOfTheirStarts(t *testing.T) {
 func TestOnlyTheSideThatPeersAccessIsShared(t *testing.T) {
 	r := simulated(t, 0)
 	r.with(t, 2, func(w world) {
-		window := w.windows(t, 1<<16)[0].Bytes()
+		window := w.windows(t, 4*large)[0].Bytes()
 		for _, c := range []struct {
 			name            string
 			send, receive   []byte
 			shared, private int
 		}{
-			{"neither in a window", make([]byte, 64), make([]byte, 64), 1, 1},
-			{"send in a window", window[:64], make([]byte, 64), 1, 0},
-			{"receive in a window", make([]byte, 64), window[64:128], 0, 1},
-			{"both in a window", window[:64], window[64:128], 0, 0},
+			{"neither in a window", make([]byte, 2*large), make([]byte, 2*large), 1, 1},
+			{"send in a window", window[:2*large], make([]byte, 2*large), 1, 0},
+			{"receive in a window", make([]byte, 2*large), window[2*large:], 0, 1},
+			{"small blocks", make([]byte, 64), make([]byte, 64), 0, 0},
+			{"both in a window", window[:2*large], window[2*large:], 0, 0},
 		} {
 			count := func() (shared, private int) {
 				for _, mr := range r.nic.MRs() {
@@ -154,7 +158,7 @@ func TestOnlyTheSideThatPeersAccessIsShared(t *testing.T) {
 				return shared, private
 			}
 			sharedBefore, privateBefore := count()
-			a := w[0].c.NewAlltoall(c.send, c.receive, 32, gin.AlltoallOptions{Algorithm: gin.ByPut})
+			a := w[0].c.NewAlltoall(c.send, c.receive, len(c.send)/2, gin.AlltoallOptions{Algorithm: gin.ByPut})
 			if shared, private := count(); shared-sharedBefore != c.shared || private-privateBefore != c.private {
 				t.Errorf("%s: %d shared and %d private registrations", c.name, shared-sharedBefore, private-privateBefore)
 			}
@@ -168,7 +172,7 @@ func TestCloseGivesUpOnAPeerThatHasStartedAndStalled(t *testing.T) {
 		r.with(t, 2, func(w world) {
 			var all [2]*gin.Alltoall
 			for i := range all {
-				all[1-i] = w[1-i].c.NewAlltoall(make([]byte, 16), make([]byte, 16), 8, gin.AlltoallOptions{})
+				all[1-i] = w[1-i].c.NewAlltoall(make([]byte, 2*large), make([]byte, 2*large), large, gin.AlltoallOptions{})
 				must(t, all[1-i].Start())
 			}
 			ended, cancel := context.WithCancel(w[0].ctx)

@@ -13,22 +13,29 @@ import (
 	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/identity"
+	"keel/internal/mem"
 	"keel/internal/task"
 	"keel/internal/wire"
 	"keel/ncclnet"
-	"keel/verbs"
 )
 
 // Connect forms a group from handles that the ranks have exchanged by their own
 // means; [Join] does that part too. l is this rank's listener on net. The caller
 // closes it afterwards, and net after the group.
 func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles []ncclnet.Handle, rank int) (_ *Group, err error) {
+	if net == nil || l == nil {
+		return nil, errs.Argument.Errorf("connect needs a network and a listener")
+	}
 	if rank < 0 || rank >= len(handles) {
 		err := errs.Argument.Errorf("connect was given rank %d in a group of %d", rank, len(handles))
 		return nil, errs.Join(err, l.Refuse(err))
 	}
 	in := net.Internals()
+	if err := in.Hold(); err != nil {
+		return nil, err
+	}
 	g := &Group{rank: rank, size: len(handles), in: in, contexts: map[*Context]struct{}{}}
+	g.undo.Push(in.Close)
 	g.life, g.end = context.WithCancelCause(context.Background())
 	g.open, g.close = context.WithCancel(context.Background())
 	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { _ = g.fail(g.rank, err) }}
@@ -96,16 +103,19 @@ func (g *Group) connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listen
 	if err := g.startEngine(l.Device()); err != nil {
 		return g.fail(g.rank, err)
 	}
-	ctx, cancel := g.deadline(ctx, 0)
-	defer cancel()
+	patience := g.patienceFor(0)
 	var awaited int
-	if err = task.Poll(ctx, func() (done bool, err error) {
+	err = task.Poll(ctx, func() (done bool, err error) {
 		awaited, done, err = g.acceptLinks(l)
+		if !done && err == nil {
+			err = patience.check()
+		}
 		return done, err
-	}); err != nil {
+	})
+	if err != nil {
 		return g.blame(awaited, err)
 	}
-	scratch := verbs.Memory{Addr: cmem.AddrOfBytes(g.scratch), Size: uint64(len(g.scratch))}
+	scratch := mem.Of(g.scratch)
 	for round := range g.links {
 		ln := &g.links[round]
 		if ln.toRegion, err = ln.to.Register(scratch); err == nil {

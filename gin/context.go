@@ -111,7 +111,7 @@ func (c *Context) postUnlessFull(o *engine.Operation) (full bool, err error) {
 // until makes progress until done, which is called with the lock, holds.
 func (c *Context) until(ctx context.Context, done func() bool) error {
 	return c.queue.Wait(ctx, func() (bool, error) {
-		err := c.Progress()
+		err := c.progress()
 		return err == nil && c.holds(done), err
 	})
 }
@@ -148,7 +148,7 @@ func (c *Context) Fence(ctx context.Context) error {
 	var first error
 	if c.mailbox.Busy() {
 		first = c.awaitExchange(ctx, func() (bool, error) {
-			err := c.Progress()
+			err := c.progress()
 			return !c.mailbox.Busy(), err
 		})
 	}
@@ -183,7 +183,7 @@ func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (
 		if value >= atLeast {
 			return true, nil
 		}
-		return false, errs.Join(failure, c.Progress())
+		return false, errs.Join(failure, c.progress())
 	})
 	return value, err
 }
@@ -205,6 +205,9 @@ func (c *Context) setSignalWait(w *signalWait) (before *signalWait) {
 
 // Close releases the context, with its requests and what is unfinished. It waits for no peer.
 func (c *Context) Close() error {
+	if c == nil {
+		return nil
+	}
 	err := errs.Join(c.queue.Close(), c.mailbox.Close())
 	c.queue.Locked(func() {
 		c.group.in.Ledger.Add(ledger.Request, -c.requests)

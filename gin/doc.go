@@ -19,8 +19,8 @@
 // # Goroutines
 //
 // A context, with its requests and exchanges, serves one goroutine at a time; give
-// each goroutine its own. Do not close a window or a group while another goroutine
-// is using it: end that goroutine's context.Context and wait for it first.
+// each goroutine its own. Any goroutine may close anything at any time: calls that are
+// using it then return an error. What is dropped without Close is leaked.
 //
 // # Errors
 //

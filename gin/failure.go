@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"keel/gin/internal/engine"
+	"keel/internal/clock"
 	"keel/internal/errs"
 	"keel/internal/identity"
-	"keel/internal/task"
 	"keel/ncclnet"
 )
 
@@ -22,14 +22,27 @@ type RankError = engine.RankError
 // the absent one then gives up first, and names it to those who wait behind.
 const lateness = 200 * time.Millisecond
 
-// deadline bounds the wait for another rank in a round.
-func (g *Group) deadline(ctx context.Context, round int) (context.Context, context.CancelFunc) {
-	limit := g.in.Settings.SetupTimeout
-	cause := errs.Remote.Errorf("it did not arrive within NCCL_KEEL_SETUP_TIMEOUT (%s); see what it is doing, and that all ranks make the same calls", limit)
-	if limit > 0 {
-		limit += time.Duration(round) * lateness
+// patience bounds the wait for another rank. Its caller polls, so it needs no timer, which would cost as much as a message.
+type patience struct {
+	limit, extra time.Duration
+	start        clock.Instant
+}
+
+// patienceFor returns that of a round.
+func (g *Group) patienceFor(round int) patience {
+	return patience{limit: g.in.Settings.SetupTimeout, extra: time.Duration(round) * lateness}
+}
+
+// check returns an error once too long has passed since its first call.
+func (p *patience) check() error {
+	switch {
+	case p.limit == 0:
+	case p.start == 0:
+		p.start = clock.Now()
+	case clock.Since(p.start) > p.limit+p.extra:
+		return errs.Remote.Errorf("it did not arrive within NCCL_KEEL_SETUP_TIMEOUT (%s); see what it is doing, and that all ranks make the same calls", p.limit)
 	}
-	return task.Timeout(ctx, limit, cause)
+	return nil
 }
 
 // Err returns why the group has failed, or nil. Failures are [RankError] values.

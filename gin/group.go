@@ -124,6 +124,9 @@ func (g *Group) String() string {
 // ranks that are to finish their operations first call [Context.Fence] before it.
 // Other ranks may go on without this one: only their waits that need it fail.
 func (g *Group) Close() (err error) {
+	if g == nil {
+		return nil
+	}
 	g.mu.Lock()
 	again := g.closed
 	g.closed = true

@@ -78,7 +78,13 @@ func TestAStepThatFailsHalfwayReleasesAllItsPartsOnce(t *testing.T) {
 	r := simulated(t, 0)
 	r.with(t, 2, func(w world) {
 		me := w[0]
-		before, live := me.ledger.Held(), r.nic.Counters().Live
+		// The control channel starts and ends goroutines at times of its own.
+		objects := func() map[string]int64 {
+			held := me.ledger.Held()
+			delete(held, "goroutine")
+			return held
+		}
+		before, live := objects(), r.nic.Counters().Live
 		for name, inject := range map[string]func(nth int){
 			"allocation":   func(nth int) { me.failFrom("malloc", int64(nth), unix.ENOMEM) },
 			"registration": func(nth int) { r.nic.FailCall(simnic.CallFault{Nth: nth}) },
@@ -86,14 +92,14 @@ func TestAStepThatFailsHalfwayReleasesAllItsPartsOnce(t *testing.T) {
 			failures := 0
 			for failed := true; failed; failures++ {
 				inject(failures + 1)
-				a := me.c.NewAlltoall(make([]byte, 16), make([]byte, 16), 8, gin.AlltoallOptions{})
+				a := me.c.NewAlltoall(make([]byte, 2*large), make([]byte, 2*large), large, gin.AlltoallOptions{})
 				failed = me.ledger.Held()["mr"] != before["mr"]+2
 				me.veto.Store(nil)
 				r.nic.Reset()
 				if !failed {
 					must(t, a.Close(me.ctx))
 				}
-				if after := me.ledger.Held(); !maps.Equal(before, after) || r.nic.Counters().Live != live {
+				if after := objects(); !maps.Equal(before, after) || r.nic.Counters().Live != live {
 					t.Fatalf("after %s %d failed: %v, before %v", name, failures+1, after, before)
 				}
 				must(t, a.Close(me.ctx))

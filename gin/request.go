@@ -148,12 +148,16 @@ func (r *Request) Test() (done bool, err error) {
 	case idle:
 		return true, err
 	}
-	return r.poll()
+	done, err = r.poll()
+	if !done && err == nil {
+		r.context.queue.Polled()
+	}
+	return done, err
 }
 
 // poll is Test for a request that had not been released when the call began. Its own callback may do that.
 func (r *Request) poll() (done bool, err error) {
-	if err := r.context.Progress(); err != nil {
+	if err := r.context.progress(); err != nil {
 		return false, err
 	}
 	done, _, err = r.state()
@@ -189,6 +193,14 @@ func (r *Request) Release() {
 // that are due. It returns the first callback's error, as an [OpError], and leaves
 // the rest for the next call. Every call that waits on a context makes progress.
 func (c *Context) Progress() error {
+	err := c.progress()
+	if err == nil {
+		c.queue.Polled()
+	}
+	return err
+}
+
+func (c *Context) progress() error {
 	due, err := c.advance()
 	if err != nil {
 		return err

@@ -92,17 +92,19 @@ func (c *call) swap(round int, blocks [][]byte) ([][]byte, error) {
 	ln := &c.group.links[round]
 	out := outflow{ln: ln, scratch: c.group.scratch[:pieceSize], left: append(binary.LittleEndian.AppendUint32(nil, uint32(len(body))), body...)}
 	in := inflow{ln: ln, scratch: c.group.scratch[pieceSize:]}
-	ctx, cancel := c.group.deadline(c.ctx, round+1)
-	defer cancel()
-	step := c.group.engine.Assisting(ctx, func() (bool, error) { return c.advance(round, &out, &in) })
-	for !out.done() || !in.done() {
-		// Each piece that moves starts the wait afresh, so that a long message meets no long pause.
-		if err := task.Poll(ctx, step); err != nil {
-			if c.ctx.Err() != nil && errors.Is(err, context.Cause(c.ctx)) {
-				c.peer = c.group.rank
-			}
-			return nil, err
+	patience := c.group.patienceFor(round + 1)
+	err := c.group.engine.Wait(c.ctx, func() (task.Progress, error) {
+		moved, err := c.advance(round, &out, &in)
+		if !moved && err == nil {
+			err = patience.check()
 		}
+		return task.ProgressOf(out.done() && in.done(), moved), err
+	})
+	if err != nil {
+		if c.ctx.Err() != nil && errors.Is(err, context.Cause(c.ctx)) {
+			c.peer = c.group.rank
+		}
+		return nil, err
 	}
 	var p message
 	c.peer = c.group.above(round)

@@ -66,4 +66,9 @@ func (w *Window) Size(rank int) int { return w.window.Size(rank) }
 // Close ends this rank's part, and waits for no peer. Nothing touches the memory
 // afterwards: operations that still use it fail, and with them all later ones
 // between the same two ranks on that context.
-func (w *Window) Close() error { return w.window.Close() }
+func (w *Window) Close() error {
+	if w.orNil() == nil {
+		return nil
+	}
+	return w.window.Close()
+}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"keel/internal/clock"
 	"keel/internal/core"
@@ -61,8 +62,13 @@ type DialOptions struct {
 
 // Dial begins to connect from a device to a listener. The sender may be used once
 // [Sender.Connected] says so, and is to be closed in any case.
-func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
-	d, err := n.device(device)
+func (n *Net) Dial(device int, to Handle, o DialOptions) (_ *Sender, err error) {
+	release, err := n.hold()
+	if err != nil {
+		return nil, err
+	}
+	defer release(&err)
+	d, err := n.in.Device(device)
 	if err != nil {
 		return nil, err
 	}
@@ -96,9 +102,10 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 	} else {
 		c.Start(tcp.NewSender(c))
 	}
-	s := &Sender{Conn{n, c}}
+	s := new(Sender)
+	s.init(n, c)
 	if err := n.keep(&s.Conn); err != nil {
-		return nil, errs.Join(err, c.Close())
+		return nil, errs.Join(err, s.Close())
 	}
 	return s, nil
 }
@@ -106,10 +113,11 @@ func (n *Net) Dial(device int, to Handle, o DialOptions) (*Sender, error) {
 // Listener takes connections on a device. They are set up as they arrive, whether
 // or not Accept is being called.
 type Listener struct {
-	net    *Net
-	index  int
-	device *core.Device
-	handle peer.Handle
+	net     *Net
+	index   int
+	device  *core.Device
+	handle  peer.Handle
+	closing sync.Once
 
 	mu      sync.Mutex
 	agent   worker.Agent // for the thread that listens, or that has begun to accept
@@ -120,8 +128,13 @@ type Listener struct {
 }
 
 // Listen returns a listener on a device.
-func (n *Net) Listen(device int) (*Listener, error) {
-	d, err := n.device(device)
+func (n *Net) Listen(device int) (_ *Listener, err error) {
+	release, err := n.hold()
+	if err != nil {
+		return nil, err
+	}
+	defer release(&err)
+	d, err := n.in.Device(device)
 	if err != nil {
 		return nil, err
 	}
@@ -130,9 +143,9 @@ func (n *Net) Listen(device int) (*Listener, error) {
 		return nil, err
 	}
 	l.handle.Transport = n.in.Transport
+	_ = n.in.Hold() // it cannot fail beside this call's own
 	if err := n.keep(l); err != nil {
-		n.in.Node.Withdraw(l.handle.Token)
-		return nil, err
+		return nil, errs.Join(err, l.Close())
 	}
 	return l, nil
 }
@@ -149,7 +162,8 @@ func (l *Listener) opened(ch *peer.Channel, first []byte) {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err = cmp.Or(err, l.refusal); err == nil && len(l.backlog) == maxBacklog {
+	err = cmp.Or(err, l.refusal)
+	if err == nil && len(l.backlog) == maxBacklog {
 		err = fmt.Errorf("its listener holds %d connections already", maxBacklog)
 	}
 	if err != nil {
@@ -171,7 +185,9 @@ func (l *Listener) opened(ch *peer.Channel, first []byte) {
 	} else {
 		c.Start(tcp.NewReceiver(c))
 	}
-	l.backlog = append(l.backlog, &Receiver{Conn{l.net, c}, o.label})
+	r := &Receiver{Label: o.label}
+	r.init(l.net, c)
+	l.backlog = append(l.backlog, r)
 }
 
 // SetupError is a connection that reached a listener and could not be set up.
@@ -186,19 +202,22 @@ func (e *SetupError) Unwrap() error { return e.Err }
 
 // Accept returns a connection that is ready, or nil. It returns a [SetupError] for each
 // that could not be set up, and an error when none has come within NCCL_KEEL_SETUP_TIMEOUT.
-func (l *Listener) Accept() (*Receiver, error) {
-	r, err := l.take()
+func (l *Listener) Accept() (*Receiver, error) { return l.accept(l.net.in.Settings.SetupTimeout) }
+
+// accept gives up on senders after limit, unless that is 0.
+func (l *Listener) accept(limit time.Duration) (*Receiver, error) {
+	r, err := l.take(limit)
 	if err == nil && r != nil {
 		err = l.net.keep(&r.Conn)
 	}
 	if err != nil && r != nil {
-		return nil, errs.Join(err, r.comm.Close())
+		return nil, errs.Join(err, r.Close())
 	}
 	return r, err
 }
 
 // take removes the first connection that is ready or has failed.
-func (l *Listener) take() (r *Receiver, err error) {
+func (l *Listener) take(limit time.Duration) (r *Receiver, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.waiting == 0 && len(l.backlog) == 0 {
@@ -206,14 +225,15 @@ func (l *Listener) take() (r *Receiver, err error) {
 	}
 	for i, r := range l.backlog {
 		if ready, err := r.comm.Connected(); ready || err != nil {
-			l.backlog, l.waiting = slices.Delete(l.backlog, i, i+1), 0
+			l.backlog = slices.Delete(l.backlog, i, i+1)
+			l.waiting = 0
 			if err != nil {
 				err = &SetupError{r.Label, err}
 			}
 			return r, err
 		}
 	}
-	switch limit, deaf := l.net.in.Settings.SetupTimeout, l.net.in.Node.Deaf(); {
+	switch deaf := l.net.in.Node.Deaf(); {
 	case l.refusal != nil:
 		err = errs.Usage.Errorf("the listener has been closed")
 	case l.err != nil:
@@ -237,22 +257,27 @@ func (l *Listener) take() (r *Receiver, err error) {
 func (l *Listener) Refuse(reason error) (err error) {
 	l.mu.Lock()
 	backlog := l.backlog
-	l.backlog, l.refusal = nil, cmp.Or(l.refusal, reason)
+	l.backlog = nil
+	l.refusal = cmp.Or(l.refusal, reason, peer.ErrNotListening)
 	l.mu.Unlock()
 	for _, r := range backlog {
 		r.Abort(reason)
-		err = errs.Join(err, r.comm.Close())
+		err = errs.Join(err, r.Close())
 	}
 	return err
 }
 
 // Close releases the listener, and the connections that were not accepted.
-func (l *Listener) Close() error {
-	if !l.net.letGo(l) {
+func (l *Listener) Close() (err error) {
+	if l == nil {
 		return nil
 	}
-	l.net.in.Node.Withdraw(l.handle.Token)
-	return l.Refuse(peer.ErrNotListening)
+	l.closing.Do(func() {
+		l.net.in.Node.Withdraw(l.handle.Token)
+		err = errs.Join(l.Refuse(peer.ErrNotListening), l.net.in.Close())
+		l.net.letGo(l)
+	})
+	return err
 }
 
 // Device returns the index of the listener's device.

@@ -3,12 +3,22 @@
 //
 // A connection runs one way. The receiver calls [Net.Listen] and passes the
 // listener's [Handle] to the sender by any means; the sender calls [Net.Dial].
-// Nothing here blocks: calls that cannot finish yet return nil and no error, and
-// are repeated. Data moves while the caller polls its requests.
 //
-// One goroutine at a time may post and test on a connection. Others may register
-// and deregister memory meanwhile. Buffers are given by address, so they must lie
-// outside the Go heap or be pinned; package keel/gin manages that for its users.
+// # Blocking calls
+//
+// [Net.DialContext], [Listener.AcceptContext], [Sender.SendBytes] and [Receiver.ReceiveBytes]
+// move slices of any size. They register, split and pipeline by themselves. Start with these.
+//
+// # Calls that never block
+//
+// The others are NCCL's own. One that cannot finish yet returns nil and no error, and is
+// repeated. Data moves while the caller polls its requests. Buffers are given by address,
+// so they must lie outside the Go heap or be pinned.
+//
+// # Goroutines
+//
+// Any goroutine may make any call, and close anything at any time. What has been closed
+// or deregistered gives an error. What is dropped without Close is leaked.
 package ncclnet
 
 import (
@@ -23,6 +33,7 @@ import (
 	"keel/internal/logging"
 	"keel/internal/peer"
 	"keel/internal/settings"
+	"keel/internal/task"
 )
 
 // The classes of error, for [errors.Is]. An error of none of them is a failure of this host.
@@ -56,7 +67,9 @@ type Options struct {
 
 // Net is one instance of the network. A process may have many, which share nothing.
 type Net struct {
-	in *core.Instance
+	in      *core.Instance
+	waiter  task.Waiter
+	closing sync.Once
 
 	mu     sync.Mutex
 	open   map[io.Closer]struct{}
@@ -108,18 +121,27 @@ func (n *Net) Devices() (devices []Device) {
 }
 
 // Fuse adds a device that stripes over up to 8 others, and returns its index.
-func (n *Net) Fuse(members ...int) (int, error) { return n.in.Fuse(members) }
+func (n *Net) Fuse(members ...int) (index int, err error) {
+	release, err := n.hold()
+	if err != nil {
+		return 0, err
+	}
+	defer release(&err)
+	return n.in.Fuse(members)
+}
 
-var errClosed = errs.Usage.Errorf("the network has been closed")
-
-// device refuses a closed network, whose NICs are gone.
-func (n *Net) device(index int) (*core.Device, error) {
+// hold keeps the NICs open for a call, which defers release. Close may overtake the
+// call, and releasing the instance then falls to it.
+func (n *Net) hold() (release func(*error), err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
-		return nil, errClosed
+		return nil, core.ErrClosed
 	}
-	return n.in.Device(index)
+	if err := n.in.Hold(); err != nil {
+		return nil, err
+	}
+	return func(err *error) { *err = errs.Join(*err, n.in.Close()) }, nil
 }
 
 // keep has Close close c, unless it is let go first.
@@ -127,30 +149,35 @@ func (n *Net) keep(c io.Closer) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
-		return errClosed
+		return core.ErrClosed
 	}
 	n.open[c] = struct{}{}
 	return nil
 }
 
-// letGo reports whether the caller is the one to release c.
-func (n *Net) letGo(c io.Closer) bool {
+// letGo is for the end of c's Close. Until then, the network's Close has to find c and wait for it.
+func (n *Net) letGo(c io.Closer) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	_, kept := n.open[c]
 	delete(n.open, c)
-	return kept
 }
 
-// Close releases the instance, and every listener and connection that is still open.
-// It waits for no peer.
+// Close releases the instance, and every listener and connection that is still open. It waits
+// for no peer. A group that was formed on the network fails, and is still to be closed.
 func (n *Net) Close() (err error) {
-	n.mu.Lock()
-	open := slices.Collect(maps.Keys(n.open))
-	n.closed = true
-	n.mu.Unlock()
-	for _, c := range open {
-		err = errs.Join(err, c.Close())
+	if n == nil {
+		return nil
 	}
-	return errs.Join(err, n.in.Close())
+	n.closing.Do(func() {
+		n.mu.Lock()
+		open := slices.Collect(maps.Keys(n.open))
+		n.closed = true
+		n.mu.Unlock()
+		for _, c := range open {
+			err = errs.Join(err, c.Close())
+		}
+		n.waiter.Close()
+		err = errs.Join(err, n.in.Close())
+	})
+	return err
 }

@@ -8,6 +8,7 @@ import (
 	"unsafe"
 
 	"keel/internal/cmem"
+	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/journal"
 	"keel/internal/peer"
@@ -89,7 +90,8 @@ func keelConnect(ctx C.keel_ref, dev, trafficClass C.int, buffer unsafe.Pointer,
 			return nil
 		}
 		host.forget(attempt)
-		if h.dialling = [8]byte{}; err != nil {
+		h.dialling = [8]byte{}
+		if err != nil {
 			return errs.Join(release(delay, err), d.Close())
 		}
 		*sendComm = hand(&d.Conn, owner)
@@ -144,8 +146,9 @@ func keelRegister(comm C.keel_ref, m C.struct_keel_memory, mhandle *C.keel_ref) 
 		if err != nil {
 			return err
 		}
-		region, err := c.Register(memory)
+		region, err := c.Internals().Register(memory)
 		*mhandle = C.keel_ref(cmem.AddrOf(region))
+		err = c.Gate().Anchor().Named(err)
 		// After a refused dma-buf, NCCL tries the same memory without.
 		if err != nil && memory.DMABuf == nil && c.Err() == nil {
 			return recorded(err)
@@ -169,6 +172,6 @@ func keelDeregister(comm, mhandle C.keel_ref) C.int {
 		if err != nil {
 			return err
 		}
-		return c.Deregister(cmem.At[ncclnet.Region](cmem.Addr(mhandle)))
+		return c.Internals().Deregister(cmem.At[datapath.Region](cmem.Addr(mhandle)))
 	})
 }

@@ -14,17 +14,24 @@ import (
 // CQ is a completion queue.
 type CQ struct {
 	cq     *C.struct_ibv_cq
-	ledger *ledger.Ledger
+	device *Device
+	life   lifetime
 }
 
 // NewCQ creates a queue with room for depth completions.
 func (d *Device) NewCQ(depth int) (*CQ, error) {
+	if err := d.life.enter(); err != nil {
+		return nil, err
+	}
+	defer d.life.leave()
 	cq, errno := C.keel_ibv_create_cq(ibv, d.context, C.int(depth))
 	if cq == nil {
 		return nil, fmt.Errorf("creating a CQ of %d entries on %s, %s: %w%s", depth, d.Name, d.load(), refusal("ibv_create_cq", errno), memlockHint(errno))
 	}
 	d.ledger.Add(ledger.CQ, 1)
-	return &CQ{cq, d.ledger}, nil
+	c := &CQ{cq: cq, device: d}
+	c.life.need(&d.life)
+	return c, nil
 }
 
 // load says what is in use, for errors that may come from running out.
@@ -41,6 +48,10 @@ func (c *CQ) Raw() Addr { return cmem.AddrOf(c.cq) }
 
 // Poll takes one completion, if there is one.
 func (c *CQ) Poll() (wc Completion, ok bool, err error) {
+	if err := c.life.enter(); err != nil {
+		return wc, false, err
+	}
+	defer c.life.leave()
 	n := C.ibv_poll_cq(c.cq, 1, (*C.struct_ibv_wc)(unsafe.Pointer(&wc)))
 	if n < 0 {
 		err = fmt.Errorf("ibv_poll_cq failed with %d", n)
@@ -50,8 +61,10 @@ func (c *CQ) Poll() (wc Completion, ok bool, err error) {
 
 // Close destroys the queue.
 func (c *CQ) Close() error {
-	c.ledger.Add(ledger.CQ, -1)
-	return status("ibv_destroy_cq", C.keel_ibv_destroy_cq(ibv, c.cq))
+	return c.life.end(func() error {
+		c.device.ledger.Add(ledger.CQ, -1)
+		return status("ibv_destroy_cq", C.keel_ibv_destroy_cq(ibv, c.cq))
+	})
 }
 
 // Completion is a struct ibv_wc. Unless it is a success, only ID, Status,

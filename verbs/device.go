@@ -2,7 +2,8 @@
 //
 // The library is opened at run time, so a program that imports this package
 // starts on hosts without it. Objects are released by Close, in the reverse
-// order of their creation; nothing is left to finalizers.
+// order of their creation; nothing is left to finalizers. One that others still use refuses
+// to close, and one that has been closed refuses calls. Any goroutine may make them.
 package verbs
 
 /*
@@ -83,6 +84,7 @@ type Device struct {
 
 	context *C.struct_ibv_context
 	ledger  *ledger.Ledger
+	life    lifetime
 }
 
 // OpenDevices opens every device of this host. The caller closes each. Programs
@@ -101,6 +103,7 @@ func OpenDevices(l *ledger.Ledger) ([]*Device, error) {
 	for _, found := range unsafe.Slice(list, n) {
 		d := &Device{Name: C.GoString(&found.name[0]), Sysfs: C.GoString(&found.ibdev_path[0]), ledger: l}
 		d.Err = d.open(found)
+		d.life.closed = d.context == nil
 		devices = append(devices, d)
 	}
 	return devices, nil
@@ -128,11 +131,8 @@ func (d *Device) open(found *C.struct_ibv_device) error {
 
 // Close releases the device, also one that carries an Err.
 func (d *Device) Close() error {
-	context := d.context
-	if context == nil {
-		return nil
-	}
-	d.context = nil
-	d.ledger.Add(ledger.Device, -1)
-	return status("ibv_close_device", C.keel_ibv_close_device(ibv, context))
+	return d.life.end(func() error {
+		d.ledger.Add(ledger.Device, -1)
+		return status("ibv_close_device", C.keel_ibv_close_device(ibv, d.context))
+	})
 }

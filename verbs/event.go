@@ -57,17 +57,23 @@ var eventKinds = map[uint32]EventKind{
 type Events struct {
 	device *Device
 	file   *os.File
+	life   lifetime
 }
 
 // Events opens the stream, which is to be closed before the device.
 func (d *Device) Events() (*Events, error) {
+	if err := d.life.enter(); err != nil {
+		return nil, err
+	}
+	defer d.life.leave()
 	fd, err := duplicate(d.ledger, int(d.context.async_fd))
 	if err != nil {
 		return nil, fmt.Errorf("watching events: %w", err)
 	}
 	// The flag belongs to the open file, so libibverbs' own reads stop blocking too.
 	err = unix.SetNonblock(fd, true)
-	e := &Events{d, os.NewFile(uintptr(fd), d.Name)}
+	e := &Events{device: d, file: os.NewFile(uintptr(fd), d.Name)}
+	e.life.need(&d.life)
 	if err != nil {
 		return nil, errors.Join(os.NewSyscallError("fcntl", err), e.Close())
 	}
@@ -99,8 +105,10 @@ func (e *Events) Next() (Event, error) {
 
 // Close ends the stream.
 func (e *Events) Close() error {
-	e.device.ledger.Add(ledger.File, -1)
-	return e.file.Close()
+	return e.life.end(func() error {
+		e.device.ledger.Add(ledger.File, -1)
+		return e.file.Close()
+	})
 }
 
 // duplicate returns a second descriptor for fd, counted as a file.

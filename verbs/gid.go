@@ -38,6 +38,10 @@ func (g GID) String() string {
 
 // GID reads one entry, and reports false for a hole in the table.
 func (d *Device) GID(port Port, index int) (GID, bool, error) {
+	if err := d.life.enter(); err != nil {
+		return GID{}, false, err
+	}
+	defer d.life.leave()
 	var entry C.struct_ibv_gid_entry
 	var typed C.int
 	err := status("ibv_query_gid", C.keel_ibv_query_gid(ibv, d.context, C.uint8_t(port.Number), C.int(index), &entry, &typed))

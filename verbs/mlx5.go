@@ -32,11 +32,19 @@ var mlx5 = sync.OnceValue(func() unsafe.Pointer { return C.keel_mlx5_open() })
 
 // IsMlx5 reports whether the mlx5 provider drives the device, which must be open.
 func (d *Device) IsMlx5() bool {
+	if d.life.enter() != nil {
+		return false
+	}
+	defer d.life.leave()
 	return mlx5() != nil && bool(C.keel_mlx5_drives(mlx5(), d.context))
 }
 
 // HasDataDirect reports whether the device has a second PCI function for direct DMA to
 // a GPU, as some ConnectX-8 have.
 func (d *Device) HasDataDirect() bool {
-	return d.IsMlx5() && bool(C.keel_mlx5_data_direct(mlx5(), d.context))
+	if !d.IsMlx5() || d.life.enter() != nil {
+		return false
+	}
+	defer d.life.leave()
+	return bool(C.keel_mlx5_data_direct(mlx5(), d.context))
 }

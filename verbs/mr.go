@@ -17,27 +17,40 @@ import (
 type PD struct {
 	Device *Device
 	pd     *C.struct_ibv_pd
+	life   lifetime
 }
 
 // NewPD allocates a protection domain.
 func (d *Device) NewPD() (*PD, error) {
+	if err := d.life.enter(); err != nil {
+		return nil, err
+	}
+	defer d.life.leave()
 	pd, errno := C.keel_ibv_alloc_pd(ibv, d.context)
 	if pd == nil {
 		return nil, refusal("ibv_alloc_pd", errno)
 	}
 	d.ledger.Add(ledger.PD, 1)
-	return &PD{d, pd}, nil
+	p := &PD{Device: d, pd: pd}
+	p.life.need(&d.life)
+	return p, nil
 }
 
 // Close releases the domain.
 func (p *PD) Close() error {
-	p.Device.ledger.Add(ledger.PD, -1)
-	return status("ibv_dealloc_pd", C.keel_ibv_dealloc_pd(ibv, p.pd))
+	return p.life.end(func() error {
+		p.Device.ledger.Add(ledger.PD, -1)
+		return status("ibv_dealloc_pd", C.keel_ibv_dealloc_pd(ibv, p.pd))
+	})
 }
 
 // SupportsDMABuf asks the driver to register a descriptor that cannot exist. Only a
 // driver that knows dma-buf gets as far as objecting to the descriptor.
 func (p *PD) SupportsDMABuf() (bool, error) {
+	if err := p.life.enter(); err != nil {
+		return false, err
+	}
+	defer p.life.leave()
 	mr, errno := C.keel_ibv_reg_dmabuf_mr(ibv, p.pd, 0, 0, 0, -1, 0)
 	switch {
 	case mr != nil:
@@ -79,7 +92,9 @@ func (m Memory) String() string {
 func (m Memory) Pages() Memory {
 	mask := Addr(os.Getpagesize() - 1)
 	start := m.Addr &^ mask
-	m.Addr, m.Size = start, uint64((m.Addr+Addr(max(m.Size, 1))+mask)&^mask-start)
+	end := (m.Addr + Addr(max(m.Size, 1)) + mask) &^ mask
+	m.Addr = start
+	m.Size = uint64(end - start)
 	return m
 }
 
@@ -101,10 +116,15 @@ type MR struct {
 
 	mr     *C.struct_ibv_mr
 	ledger *ledger.Ledger
+	life   lifetime
 }
 
 // Register makes the pages of m available to the NIC, at their own addresses.
 func (p *PD) Register(m Memory, access Access) (*MR, error) {
+	if err := p.life.enter(); err != nil {
+		return nil, err
+	}
+	defer p.life.leave()
 	if ibv.fn_ibv_reg_mr_iova2 == nil {
 		access &^= RelaxedOrdering
 	}
@@ -121,7 +141,9 @@ func (p *PD) Register(m Memory, access Access) (*MR, error) {
 		return nil, fmt.Errorf("registering %s on %s: %w%s", m, p.Device.Name, refusal(call, errno), registrationHint(m, errno))
 	}
 	p.Device.ledger.Add(ledger.MR, 1)
-	return &MR{uint32(mr.lkey), uint32(mr.rkey), mr, p.Device.ledger}, nil
+	made := &MR{LKey: uint32(mr.lkey), RKey: uint32(mr.rkey), mr: mr, ledger: p.Device.ledger}
+	made.life.need(&p.life)
+	return made, nil
 }
 
 func registrationHint(m Memory, errno error) string {
@@ -146,6 +168,8 @@ func memlockHint(errno error) string {
 
 // Close ends the registration.
 func (m *MR) Close() error {
-	m.ledger.Add(ledger.MR, -1)
-	return status("ibv_dereg_mr", C.keel_ibv_dereg_mr(ibv, m.mr))
+	return m.life.end(func() error {
+		m.ledger.Add(ledger.MR, -1)
+		return status("ibv_dereg_mr", C.keel_ibv_dereg_mr(ibv, m.mr))
+	})
 }

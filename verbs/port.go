@@ -58,6 +58,10 @@ func byBit(table []int, mask uint) int {
 
 // Port queries a port. Numbers start at 1.
 func (d *Device) Port(number int) (Port, error) {
+	if err := d.life.enter(); err != nil {
+		return Port{}, err
+	}
+	defer d.life.leave()
 	var attr C.struct_ibv_port_attr
 	var speed C.uint
 	if err := status("ibv_query_port", C.keel_ibv_query_port(ibv, d.context, C.uint8_t(number), &attr, &speed)); err != nil {
@@ -80,6 +84,10 @@ func (d *Device) Port(number int) (Port, error) {
 // EffectiveSpeed returns the rate in Mbit/s that the port has behind it, which for a bond is
 // that of all its working links. It returns 0 where the library or the driver cannot tell.
 func (d *Device) EffectiveSpeed(port Port) int {
+	if d.life.enter() != nil {
+		return 0
+	}
+	defer d.life.leave()
 	const unit = 100
 	var speed C.uint64_t
 	if C.keel_ibv_query_port_speed(ibv, d.context, C.uint8_t(port.Number), &speed) != 0 || speed > math.MaxInt32/unit {
@@ -90,6 +98,10 @@ func (d *Device) EffectiveSpeed(port Port) int {
 
 // FindPKey returns the first index of a partition in the port's table, as a full member or a limited one.
 func (d *Device) FindPKey(port Port, key uint16) (int, error) {
+	if err := d.life.enter(); err != nil {
+		return 0, err
+	}
+	defer d.life.leave()
 	const partition = 0x7fff
 	for index := range port.pkeys {
 		var entry C.uint16_t

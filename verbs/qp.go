@@ -25,6 +25,7 @@ type QP struct {
 	qp     *C.struct_ibv_qp
 	port   int
 	ledger *ledger.Ledger
+	life   lifetime
 }
 
 // QPConfig describes a queue pair.
@@ -39,6 +40,21 @@ type QPConfig struct {
 
 // NewQP creates a queue pair that is ready for receives to be posted.
 func (p *PD) NewQP(c QPConfig) (*QP, error) {
+	if c.CQ == nil || c.CQ.device != p.Device {
+		return nil, errs.Argument.Errorf("a queue pair needs a CQ of its own device")
+	}
+	if err := p.life.enter(); err != nil {
+		return nil, err
+	}
+	defer p.life.leave()
+	if err := c.CQ.life.enter(); err != nil {
+		return nil, err
+	}
+	defer c.CQ.life.leave()
+	return p.newQP(c)
+}
+
+func (p *PD) newQP(c QPConfig) (*QP, error) {
 	init := C.struct_ibv_qp_init_attr{send_cq: c.CQ.cq, recv_cq: c.CQ.cq, qp_type: C.IBV_QPT_RC, cap: C.struct_ibv_qp_cap{
 		max_send_wr: C.uint32_t(c.Sends), max_recv_wr: C.uint32_t(c.Receives), max_send_sge: 1, max_recv_sge: 1, max_inline_data: C.uint32_t(c.Inline),
 	}}
@@ -46,13 +62,14 @@ func (p *PD) NewQP(c QPConfig) (*QP, error) {
 	qp, errno := C.keel_ibv_create_qp(ibv, p.pd, &init)
 	if qp == nil && c.Inline > 0 && errors.Is(errno, unix.EINVAL) {
 		c.Inline = 0
-		return p.NewQP(c)
+		return p.newQP(c)
 	}
 	if qp == nil {
 		return nil, fmt.Errorf("creating a QP on %s, %s: %w%s", d.Name, d.load(), refusal("ibv_create_qp", errno), memlockHint(errno))
 	}
 	d.ledger.Add(ledger.QP, 1)
-	q := &QP{uint32(qp.qp_num), min(uint32(init.cap.max_inline_data), uint32(c.Inline)), qp, c.Port, d.ledger}
+	q := &QP{Number: uint32(qp.qp_num), MaxInline: min(uint32(init.cap.max_inline_data), uint32(c.Inline)), qp: qp, port: c.Port, ledger: d.ledger}
+	q.life.need(&p.life, &c.CQ.life)
 	attr := C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, pkey_index: C.uint16_t(c.PKey), port_num: C.uint8_t(c.Port), qp_access_flags: C.uint(c.Access)}
 	if err := q.modify("INIT", &attr, C.IBV_QP_PKEY_INDEX|C.IBV_QP_PORT|C.IBV_QP_ACCESS_FLAGS); err != nil {
 		return nil, errs.Join(fmt.Errorf("%s port %d, partition index %d: %w", d.Name, c.Port, c.PKey, err), q.Close())
@@ -61,6 +78,10 @@ func (p *PD) NewQP(c QPConfig) (*QP, error) {
 }
 
 func (q *QP) modify(state string, attr *C.struct_ibv_qp_attr, mask C.int) error {
+	if err := q.life.enter(); err != nil {
+		return err
+	}
+	defer q.life.leave()
 	if errno := C.keel_ibv_modify_qp(ibv, q.qp, attr, mask|C.IBV_QP_STATE); errno != 0 {
 		return status("ibv_modify_qp to "+state, errno)
 	}
@@ -119,6 +140,10 @@ type ECE struct{ Vendor, Options uint32 }
 
 // ECE returns the options that the queue pair offers or has accepted.
 func (q *QP) ECE() (ECE, error) {
+	if err := q.life.enter(); err != nil {
+		return ECE{}, err
+	}
+	defer q.life.leave()
 	var ece C.struct_ibv_ece
 	errno := C.keel_ibv_query_ece(ibv, q.qp, &ece)
 	if lacksECE(errno) {
@@ -130,6 +155,10 @@ func (q *QP) ECE() (ECE, error) {
 // SetECE applies the peer's options, before Connect, and reports whether the NIC
 // has ECE. An mlx5 that lacks it answers [QP.ECE] all the same.
 func (q *QP) SetECE(e ECE) (bool, error) {
+	if err := q.life.enter(); err != nil {
+		return false, err
+	}
+	defer q.life.leave()
 	errno := C.keel_ibv_set_ece(ibv, q.qp, &C.struct_ibv_ece{vendor_id: C.uint32_t(e.Vendor), options: C.uint32_t(e.Options)})
 	if lacksECE(errno) {
 		return false, nil
@@ -146,6 +175,8 @@ func (q *QP) Raw() Addr { return cmem.AddrOf(q.qp) }
 
 // Close destroys the queue pair.
 func (q *QP) Close() error {
-	q.ledger.Add(ledger.QP, -1)
-	return status("ibv_destroy_qp", C.keel_ibv_destroy_qp(ibv, q.qp))
+	return q.life.end(func() error {
+		q.ledger.Add(ledger.QP, -1)
+		return status("ibv_destroy_qp", C.keel_ibv_destroy_qp(ibv, q.qp))
+	})
 }

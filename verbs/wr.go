@@ -73,11 +73,19 @@ func (w *WR) Chain(next *WR) { w.next = cmem.AddrOf(next) }
 
 // Post posts one request.
 func (q *QP) Post(w WR) error {
+	if err := q.life.enter(); err != nil {
+		return err
+	}
+	defer q.life.leave()
 	w.next, w.list = 0, 0
 	return status("ibv_post_send", C.keel_ibv_post_send(q.qp, *(*C.struct_ibv_send_wr)(unsafe.Pointer(&w)), *(*C.struct_ibv_sge)(unsafe.Pointer(&w.local))))
 }
 
 // PostReceives posts n receives without buffers, which is all that [WriteImm] needs.
 func (q *QP) PostReceives(id uint64, n int) error {
+	if err := q.life.enter(); err != nil {
+		return err
+	}
+	defer q.life.leave()
 	return status("ibv_post_recv", C.keel_ibv_post_empty_recvs(q.qp, C.uint64_t(id), C.int(n)))
 }

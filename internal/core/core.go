@@ -44,6 +44,7 @@ type Instance struct {
 	undo undo.Stack
 
 	mu       sync.Mutex
+	holds    int // calls of Close that are due before the last
 	devices  []*Device
 	physical int
 	retired  bool // the fused devices are not listed
@@ -190,5 +191,28 @@ func (in *Instance) Device(index int) (*Device, error) {
 	return in.devices[index], nil
 }
 
-// Close releases the instance, whose connections must be closed.
-func (in *Instance) Close() error { return in.undo.Run() }
+// ErrClosed is the error of calls on an instance that has been closed.
+var ErrClosed = errs.Usage.Errorf("the network has been closed")
+
+// Hold keeps the instance and its NICs open until one more call of Close.
+func (in *Instance) Hold() error {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.holds < 0 {
+		return ErrClosed
+	}
+	in.holds++
+	return nil
+}
+
+// Close gives up the hold of [Open] or of [Instance.Hold]. The last releases the instance.
+func (in *Instance) Close() error {
+	in.mu.Lock()
+	last := in.holds == 0
+	in.holds--
+	in.mu.Unlock()
+	if !last {
+		return nil
+	}
+	return in.undo.Run()
+}

@@ -77,6 +77,9 @@ type Access struct {
 	Reach Reach
 	// Strict forbids relaxed PCI ordering.
 	Strict bool
+	// Unacknowledged is for a window that holds a protocol's own messages. On TCP, a put whose
+	// signal and data lie there gets no reply, and has finished once its stream has taken it.
+	Unacknowledged bool
 }
 
 // rights returns what to ask of the NIC.

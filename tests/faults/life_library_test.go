@@ -64,7 +64,9 @@ var library = life{"library", 2, func(r *rank) error {
 	if !bytes.Equal(receive[next*size:][:size], pattern(next, size)) {
 		return errCorrupt
 	}
-	a := c.NewAlltoall(send, receive, size, gin.AlltoallOptions{Algorithm: gin.ByGet})
+	// Those blocks have travelled inline. These are too large for that.
+	const large = 80 << 10
+	a := c.NewAlltoall(make([]byte, large*g.Size()), make([]byte, large*g.Size()), large, gin.AlltoallOptions{Algorithm: gin.ByGet})
 	if err = a.Start(); err == nil {
 		if r.id == 0 {
 			a.Cancel()

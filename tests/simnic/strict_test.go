@@ -123,8 +123,7 @@ func TestEndedRegistrations(t *testing.T) {
 		a.mr = ended(a, func(*verbs.MR) {})
 		a.post(verbs.Write, 1, b, 8)
 		a.expect(1, verbs.LocalProtection)
-		expectErrno(t, a.mr.Close(), unix.EINVAL)
-		expectRules(t, nic, "stale", "stale")
+		expectRules(t, nic, "stale")
 	})
 }
 
@@ -230,10 +229,9 @@ func TestObjectsInUseStay(t *testing.T) {
 	nic, a, _ := newPair(t, options{})
 	expectErrno(t, a.cq.Close(), unix.EBUSY)
 	expectErrno(t, a.pd.Close(), unix.EBUSY)
-	// Close forgets the context, which the clean-up still needs.
-	device := *a.device
-	expectErrno(t, device.Close(), unix.EBUSY)
-	expectRules(t, nic, "busy", "busy", "busy")
+	expectErrno(t, a.device.Close(), unix.EBUSY)
+	// The binding has refused before the NIC could.
+	expectRules(t, nic)
 }
 
 func TestRefusedRegistrations(t *testing.T) {

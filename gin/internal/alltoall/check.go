@@ -16,7 +16,7 @@ func (p *Plan) check() error {
 	if p.options.Algorithm > ByGet || p.options.MaxInFlight < 0 {
 		return errs.Argument.Errorf("%s, with at most %d blocks in flight", p.options.Algorithm, p.options.MaxInFlight)
 	}
-	var all []placed
+	all := make([]placed, 0, 2*m.size)
 	for _, b := range [...]*buffer{&p.send, &p.receive} {
 		side := sending
 		if b == &p.receive {

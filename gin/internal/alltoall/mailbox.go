@@ -7,6 +7,9 @@
 //  3. It sends a notice that it is done. A put's notice rides with the data.
 //  4. It has finished with the peer when it has sent its notice and got the peer's.
 //
+// Where both blocks of a pair are small, each travels inline, behind its descriptor. Steps 2 and 3 then
+// shrink to a copy out of the mailbox: the pair takes one message each way, and no registration.
+//
 // A rank that cancels says so instead of, or after, its notice. It need not wait for a
 // peer that has not started, since that one will see the cancellation first. To find
 // out, it reads the peer's started word once the cancellation has landed.
@@ -19,14 +22,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"keel/gin/internal/engine"
 	"keel/internal/clock"
-	"keel/internal/cmem"
-	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/mem"
 )
@@ -39,47 +40,6 @@ type Group interface {
 	// Left reports whether a rank has left, and what it sent before has had time to arrive.
 	Left(rank int) bool
 }
-
-// descriptor is a rank's side of one exchange with one peer.
-type descriptor struct {
-	// block is the one that the peer accesses.
-	block datapath.Remote
-	// These let the peer check that the two agree.
-	sendSize, receiveSize uint64
-	algorithm             uint64
-}
-
-// counter is one of a slot's words that hold the number of the latest exchange to get that far.
-type counter int
-
-const (
-	ready counter = iota
-	done
-	cancelled
-	counters
-)
-
-// slot is where one peer writes, and where what is sent to it lies.
-type slot struct {
-	counters [counters]atomic.Uint64
-	in, out  descriptor
-	// started is this rank's own, in its own slot. peerStarted is the peer's, as last read.
-	started, peerStarted atomic.Uint64
-}
-
-// field is a part of every slot.
-type field struct{ offset, size uintptr }
-
-const slotSize = int(unsafe.Sizeof(slot{}))
-
-var (
-	inField          = field{unsafe.Offsetof(slot{}.in), unsafe.Sizeof(descriptor{})}
-	outField         = field{unsafe.Offsetof(slot{}.out), unsafe.Sizeof(descriptor{})}
-	startedField     = field{unsafe.Offsetof(slot{}.started), counterSize}
-	peerStartedField = field{unsafe.Offsetof(slot{}.peerStarted), counterSize}
-)
-
-const counterSize = unsafe.Sizeof(atomic.Uint64{})
 
 // exchange is one start of a plan.
 type exchange struct {
@@ -98,6 +58,16 @@ func (x *exchange) fail(err error) {
 	}
 }
 
+// peerState is what outlasts an exchange with a peer.
+type peerState struct {
+	// raised is what this rank has made of the peer's counters.
+	raised [counters]uint64
+	// inbox is the one at the peer that takes the next descriptor.
+	inbox int
+	// settled is the latest exchange in which this rank has taken the peer's inline block, and so sent no notice.
+	settled uint64
+}
+
 // stage is how far an exchange has got.
 type stage struct {
 	exchange   *exchange
@@ -109,9 +79,9 @@ type Mailbox struct {
 	group      Group
 	queue      *engine.Queue
 	rank, size int
-	// window holds the slots, by rank.
+	// window holds the slots.
 	window *engine.Window
-	slots  []slot
+	slots  slots
 	// blocks has, as each peer's part, the block that its descriptor names.
 	blocks *engine.Window
 	// busy says that there are exchanges. It is written with the queue's lock.
@@ -120,8 +90,7 @@ type Mailbox struct {
 	// The queue's lock guards the rest.
 	exchanges []*exchange // the first is the one in progress
 	started   uint64
-	// raised is what this rank has made of each peer's counters.
-	raised [][counters]uint64
+	peers     []peerState // by rank
 
 	// These are of the exchange in progress.
 	pairs      []pair // by rank
@@ -136,14 +105,16 @@ func Open(ctx context.Context, g Group, q *engine.Queue) (*Mailbox, error) {
 	e := q.Engine()
 	m := &Mailbox{
 		group: g, queue: q, rank: e.Rank, size: e.Size,
-		slots: make([]slot, e.Size), raised: make([][counters]uint64, e.Size), pairs: make([]pair, e.Size),
+		slots: newSlots(e.Size, e.Instance.Fabric != nil), peers: make([]peerState, e.Size), pairs: make([]pair, e.Size),
 	}
 	var own *engine.Window
 	var err error
-	if m.blocks, err = e.Pin(nil, mem.Access{Reach: mem.Private}); err == nil {
-		own, err = e.Pin(unsafe.Slice(&cmem.BytesOf(&m.slots[0])[0], e.Size*slotSize), mem.Access{Reach: mem.Window, Strict: true})
+	m.blocks, err = e.Pin(nil, mem.Access{Reach: mem.Private})
+	if err == nil {
+		own, err = e.Pin(m.slots.memory, mem.Access{Reach: mem.Window, Strict: true, Unacknowledged: true})
 	}
-	if m.window, err = e.Share(ctx, own, err); err != nil {
+	m.window, err = e.Share(ctx, own, err)
+	if err != nil {
 		return nil, errs.Join(err, m.Close())
 	}
 	q.Attach(m)
@@ -204,8 +175,7 @@ func (m *Mailbox) Advance() {
 			return
 		}
 		x.done = true
-		m.exchanges[0] = nil
-		m.exchanges = m.exchanges[1:]
+		m.exchanges = slices.Delete(m.exchanges, 0, 1)
 		m.busy.Store(len(m.exchanges) > 0)
 	}
 }
@@ -213,7 +183,7 @@ func (m *Mailbox) Advance() {
 func (m *Mailbox) begin(x *exchange) {
 	x.begun = true
 	m.moving = 0
-	m.slots[m.rank].started.Store(x.number)
+	m.slots.head(m.rank).started.Store(x.number)
 	// Each rank starts with another peer, so that they do not all pick on one.
 	for i := 1; i < m.size; i++ {
 		peer := (m.rank + i) % m.size
@@ -244,10 +214,8 @@ func (m *Mailbox) cutOff(x *exchange) error {
 	return nil
 }
 
-// span returns a field of a rank's slot.
-func (m *Mailbox) span(rank int, f field) engine.Span {
-	return m.window.Span(rank*slotSize+int(f.offset), int(f.size))
-}
+// span returns a part of the mailbox.
+func (m *Mailbox) span(s engine.Segment) engine.Span { return m.window.Span(s.Offset, s.Size) }
 
 // post starts an operation for the exchange with its rank.
 func (m *Mailbox) post(o engine.Operation) {
@@ -258,9 +226,14 @@ func (m *Mailbox) post(o engine.Operation) {
 	}
 }
 
-// raise brings a counter at the peer up to the exchange's number, behind a put that may be empty.
-func (m *Mailbox) raise(x *exchange, peer int, c counter, to, from engine.Span) {
-	word := m.window.Word(m.rank*slotSize + int(c)*int(counterSize))
-	m.post(engine.PutSignal(peer, to, from, word, x.number-m.raised[peer][c]))
-	m.raised[peer][c] = x.number
+// raise brings a counter at the peer up to an exchange's number, behind a put that may be empty.
+func (m *Mailbox) raise(peer int, c counter, number uint64, to, from engine.Span) {
+	raised := &m.peers[peer].raised[c]
+	m.post(engine.PutSignal(peer, to, from, m.window.Word(m.slots.counterAt(m.rank, c)), number-*raised))
+	*raised = number
+}
+
+// tell is raise without a put.
+func (m *Mailbox) tell(peer int, c counter, number uint64) {
+	m.raise(peer, c, number, engine.Span{}, engine.Span{})
 }

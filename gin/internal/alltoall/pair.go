@@ -19,7 +19,11 @@ type pair struct {
 	err      error
 	failedAt clock.Instant
 
-	sentDescriptor, sentNotice, sentCancellation bool
+	// inline says that this rank's block has gone with its descriptor, and that it expects the same.
+	inline                           bool
+	sentDescriptor, sentCancellation bool
+	// notified says that the peer has been sent the notice, or needs none.
+	notified bool
 	// served says that the peer's descriptor has been acted on, or that none will come.
 	served bool
 	// moving says that its block counts against MaxInFlight.
@@ -33,17 +37,31 @@ func (p *pair) Finished(_ engine.Kind, _ int, err error) {
 }
 
 // news is what is known of a peer's side of an exchange.
-type news struct{ broken, left, ready, cancelled, done bool }
+type news struct {
+	broken, left, ready, cancelled, done bool
+	// inbox has the descriptor, if that is ready.
+	inbox int
+}
 
 // look reads the news. The order matters. A descriptor counts only if no cancellation came before it,
 // a cancellation only if no notice did, and a departure or a failure only if neither did.
 func (m *Mailbox) look(x *exchange, peer int) (n news) {
-	counters := &m.slots[peer].counters
+	counters := &m.slots.head(peer).counters
 	n.broken = m.queue.Lanes().Lane(0, peer).Failed()
 	n.left = m.group.Left(peer)
-	n.ready = counters[ready].Load() >= x.number
+	for inbox := range inboxes {
+		if counters[ready+counter(inbox)].Load() == x.number {
+			n.ready = true
+			n.inbox = inbox
+		}
+	}
 	n.cancelled = counters[cancelled].Load() >= x.number
 	n.done = counters[done].Load() >= x.number
+	if p := &m.pairs[peer]; p.inline {
+		// A cancellation behind a notice is of a later exchange. And a block that has come needs no notice.
+		n.cancelled = n.cancelled && !n.done
+		n.done = p.served || n.ready && !n.cancelled
+	}
 	return n
 }
 
@@ -69,16 +87,17 @@ func (m *Mailbox) step(x *exchange, peer int, failure error) (finished bool) {
 	case p.served:
 	case theirs.cancelled:
 		p.served = true
+		p.notified = false
 		x.fail(cancelledBy(peer))
-	case theirs.ready && m.moving < x.plan.options.MaxInFlight:
+	case theirs.ready && (p.inline || m.moving < x.plan.options.MaxInFlight):
 		p.served = true
-		m.moveBlock(x, peer)
+		m.serve(x, peer, theirs.inbox)
 	}
-	if p.served && !p.sentNotice && p.pending == 0 {
-		p.sentNotice = true
-		m.raise(x, peer, done, engine.Span{}, engine.Span{})
+	if p.served && !p.notified && p.pending == 0 {
+		p.notified = true
+		m.tell(peer, done, x.number)
 	}
-	if !p.sentNotice || p.pending > 0 || p.err != nil || !theirs.letGo() {
+	if !p.served || !p.notified || p.pending > 0 || p.err != nil || !theirs.letGo() {
 		return false
 	}
 	if !theirs.done {
@@ -90,7 +109,7 @@ func (m *Mailbox) step(x *exchange, peer int, failure error) (finished bool) {
 // obstacle returns why the exchange with a peer cannot be finished, or nil.
 func (m *Mailbox) obstacle(peer int, theirs news, failure error) error {
 	p := &m.pairs[peer]
-	needsLane := !theirs.done || !p.sentNotice
+	needsLane := !theirs.done || !p.notified
 	switch {
 	// A peer that has given this rank up takes no notice any more, and a NIC would go on retrying it.
 	case theirs.broken && needsLane, failure != nil && (needsLane || p.pending > 0):
@@ -138,10 +157,17 @@ func cancelledBy(peer int) error {
 
 // sendDescriptor is step 1.
 func (m *Mailbox) sendDescriptor(x *exchange, peer int) {
-	plan := x.plan
-	d := descriptor{sendSize: uint64(plan.send.blocks[peer].Size), receiveSize: uint64(plan.receive.blocks[peer].Size), algorithm: uint64(plan.options.Algorithm)}
+	plan, p := x.plan, &m.pairs[peer]
+	d, room := m.slots.open(peer, outbox)
+	*d = descriptor{sendSize: uint64(plan.send.blocks[peer].Size), receiveSize: uint64(plan.receive.blocks[peer].Size), algorithm: uint64(plan.options.Algorithm)}
 	shared, _ := plan.sides()
-	if block := shared.blocks[peer]; block.Size > 0 {
+	var inline int
+	switch block := shared.blocks[peer]; {
+	case plan.inline(peer):
+		p.inline = true
+		p.notified = true
+		inline = copy(room, plan.send.block(peer))
+	case block.Size > 0:
 		if err := m.queue.Admit(shared.window); err != nil {
 			x.cancelled = true
 			x.fail(err)
@@ -150,52 +176,84 @@ func (m *Mailbox) sendDescriptor(x *exchange, peer int) {
 		own := shared.window.Data().On(m.rank)
 		d.block = datapath.Remote{Addr: own.Addr + cmem.Addr(shared.base+block.Offset), Size: uint64(block.Size), RKeys: own.RKeys}
 	}
-	m.slots[peer].out = d
-	m.pairs[peer].sentDescriptor = true
-	m.raise(x, peer, ready, m.span(m.rank, inField), m.span(peer, outField))
+	p.sentDescriptor = true
+	inbox := m.peers[peer].inbox
+	m.raise(peer, ready+counter(inbox), x.number, m.span(m.slots.box(m.rank, inbox, inline)), m.span(m.slots.box(peer, outbox, inline)))
 }
 
-// moveBlock is step 2. It moves the block that the peer's descriptor names, if the two ranks agree.
-func (m *Mailbox) moveBlock(x *exchange, peer int) {
-	p, algorithm := &m.pairs[peer], x.plan.options.Algorithm
-	mine, theirs := m.slots[peer].out, m.slots[peer].in
+// serve is step 2. It acts on the peer's descriptor, if the two ranks agree.
+func (m *Mailbox) serve(x *exchange, peer, inbox int) {
+	p, state := &m.pairs[peer], &m.peers[peer]
+	state.inbox = (state.inbox + 1) % inboxes
+	arrived, inline := m.slots.open(peer, inbox)
+	theirs := *arrived
+	err := m.compare(x, peer, &theirs)
+	if err == nil && p.inline {
+		copy(x.plan.receive.block(peer), inline)
+	}
+	// A peer whose block is inline waits for nobody when it cancels, and may have been refilling
+	// the inbox. The store keeps the reads above before the second look, on any processor.
+	m.slots.head(m.rank).started.Store(x.number)
+	if m.look(x, peer).cancelled {
+		err = cancelledBy(peer)
+	}
+	switch {
+	case err != nil:
+		x.fail(err)
+		p.notified = false
+	case p.inline:
+		state.settled = x.number
+	case theirs.block.Size > 0:
+		m.moveBlock(x, peer, theirs.block)
+	}
+}
+
+// compare returns how a peer's descriptor differs from what this rank's own leads it to expect.
+func (m *Mailbox) compare(x *exchange, peer int, theirs *descriptor) error {
+	mine, _ := m.slots.open(peer, outbox)
 	_, private := x.plan.sides()
-	var err error
 	switch {
 	case mine.sendSize != theirs.receiveSize:
-		err = mismatch(m.rank, peer, mine.sendSize, theirs.receiveSize)
+		return mismatch(m.rank, peer, mine.sendSize, theirs.receiveSize)
 	case theirs.sendSize != mine.receiveSize:
-		err = mismatch(peer, m.rank, theirs.sendSize, mine.receiveSize)
-	case mine.algorithm != theirs.algorithm || theirs.block.Size != uint64(private.blocks[peer].Size):
-		err = errs.Usage.Errorf("rank %d exchanges by %s and rank %d by %s", m.rank, algorithm, peer, Algorithm(theirs.algorithm))
+		return mismatch(peer, m.rank, theirs.sendSize, mine.receiveSize)
+	case mine.algorithm != theirs.algorithm || !m.pairs[peer].inline && theirs.block.Size != uint64(private.blocks[peer].Size):
+		return errs.Usage.Errorf("rank %d exchanges by %s and rank %d by %s", m.rank, Algorithm(mine.algorithm), peer, Algorithm(theirs.algorithm))
 	}
-	x.fail(err)
-	if err != nil || theirs.block.Size == 0 {
-		return
-	}
-	m.blocks.Data().SetOn(peer, theirs.block)
-	far := m.blocks.Span(0, int(theirs.block.Size))
+	return nil
+}
+
+// moveBlock puts into or gets from the block that the peer has named.
+func (m *Mailbox) moveBlock(x *exchange, peer int, block datapath.Remote) {
+	p := &m.pairs[peer]
+	_, private := x.plan.sides()
+	m.blocks.Data().SetOn(peer, block)
+	far := m.blocks.Span(0, int(block.Size))
 	p.moving = true
 	m.moving++
-	if algorithm == ByGet {
+	if x.plan.options.Algorithm == ByGet {
 		m.post(engine.Get(peer, private.span(peer), far))
 		return
 	}
-	p.sentNotice = true
-	m.raise(x, peer, done, far, private.span(peer))
+	p.notified = true
+	m.raise(peer, done, x.number, far, private.span(peer))
 }
 
 // withdraw tells a peer of a cancellation, and reports whether it has let go of the buffers.
 func (m *Mailbox) withdraw(x *exchange, peer int, letGo bool) bool {
-	p := &m.pairs[peer]
-	mayAccess := p.sentDescriptor && !letGo
+	p, state := &m.pairs[peer], &m.peers[peer]
+	mayAccess := p.sentDescriptor && !p.inline && !letGo
 	if p.sentCancellation {
-		return !mayAccess || m.slots[peer].peerStarted.Load() < x.number
+		return !mayAccess || m.slots.head(peer).peerStarted.Load() < x.number
 	}
 	p.sentCancellation = true
-	m.raise(x, peer, cancelled, engine.Span{}, engine.Span{})
+	// The peer may still be in an exchange that has gone well here. Its notice is due now, or that would seem cancelled too.
+	if state.settled > state.raised[done] {
+		m.tell(peer, done, state.settled)
+	}
+	m.tell(peer, cancelled, x.number)
 	if mayAccess {
-		m.post(engine.Get(peer, m.span(peer, peerStartedField), m.span(peer, startedField)))
+		m.post(engine.Get(peer, m.span(m.slots.peerStarted(peer)), m.span(m.slots.started(peer))))
 	}
 	return false
 }

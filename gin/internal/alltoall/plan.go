@@ -3,12 +3,11 @@ package alltoall
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"keel/gin/internal/engine"
-	"keel/internal/cmem"
 	"keel/internal/errs"
 	"keel/internal/mem"
-	"keel/verbs"
 )
 
 // Algorithm is how blocks move.
@@ -44,7 +43,7 @@ type Options struct {
 type buffer struct {
 	bytes  []byte
 	blocks []engine.Segment // by rank
-	// window holds bytes from base on. It is nil if no peer has a block.
+	// window holds bytes from base on. It is nil if no block needs one.
 	window *engine.Window
 	base   int
 	own    bool // the window was made for it
@@ -98,6 +97,11 @@ func (p *Plan) sides() (shared, private *buffer) {
 	return &p.receive, &p.send
 }
 
+// inline reports whether the blocks to and from a peer travel with the descriptors.
+func (p *Plan) inline(peer int) bool {
+	return max(p.send.blocks[peer].Size, p.receive.blocks[peer].Size) <= p.mailbox.slots.maxInline
+}
+
 // attach finds a window that holds the buffer, or else makes one.
 func (p *Plan) attach(b *buffer, reach mem.Reach) (err error) {
 	m := p.mailbox
@@ -107,12 +111,12 @@ func (p *Plan) attach(b *buffer, reach mem.Reach) (err error) {
 	}
 	travels := false
 	for rank, block := range b.blocks {
-		travels = travels || rank != m.rank && block.Size > 0
+		travels = travels || rank != m.rank && block.Size > 0 && !p.inline(rank)
 	}
 	if !travels {
 		// Nothing is registered, so nothing else would notice.
-		own := b.block(m.rank)
-		if access.Mode == mem.ReadWrite && !mem.Writable(verbs.Memory{Addr: cmem.AddrOfBytes(own), Size: uint64(len(own))}) {
+		filled := slices.ContainsFunc(b.blocks, func(block engine.Segment) bool { return block.Size > 0 })
+		if access.Mode == mem.ReadWrite && filled && !mem.Writable(mem.Of(b.bytes)) {
 			return errs.Argument.Errorf("the receive buffer is mapped read-only")
 		}
 		return nil

@@ -13,6 +13,8 @@ import (
 	"context"
 	"slices"
 	"time"
+
+	"keel/internal/task"
 )
 
 // The goroutine's pause doubles while it finds nothing to move.
@@ -46,23 +48,56 @@ func (e *Engine) removeQueue(q *Queue) {
 func (q *Queue) Wait(ctx context.Context, check func() (done bool, err error)) error {
 	q.waiters.Add(1)
 	defer q.waiters.Add(-1)
-	return q.engine.spin(ctx, q.engine.Assisting(ctx, check))
+	return q.engine.Wait(ctx, func() (task.Progress, error) {
+		before := q.moves.Load()
+		done, err := check()
+		return task.ProgressOf(done, q.moves.Load() != before), err
+	})
 }
 
-// Assisting returns check for a wait, which also advances the queues that nobody waits on.
-func (e *Engine) Assisting(ctx context.Context, check func() (bool, error)) func() (bool, error) {
-	return func() (bool, error) {
-		done, err := check()
-		if done || err != nil || ctx.Err() != nil {
-			return done, err
+// Wait is [task.Waiter.Wait], and also advances the queues that nobody waits on.
+func (e *Engine) Wait(ctx context.Context, step task.Step) error {
+	return e.waiter.Wait(ctx, func() (task.Progress, error) {
+		progress, err := step()
+		if progress != task.Done && err == nil && ctx.Err() == nil && e.assist() {
+			progress = task.Moved
 		}
-		for _, q := range e.openQueues() {
-			if q.waiters.Load() == 0 && (q.operating.Load() || q.protocolBusy()) {
-				q.ifFree(func() { q.advanceAll() })
-			}
+		return progress, err
+	}, e.block)
+}
+
+// assist reports whether something has moved.
+func (e *Engine) assist() (moved bool) {
+	for _, q := range e.openQueues() {
+		if q.waiters.Load() == 0 && (q.server != nil || q.operating.Load() || q.protocolBusy()) {
+			before := q.moves.Load()
+			q.ifFree(q.advanceAll)
+			moved = moved || q.moves.Load() != before
 		}
-		return false, nil
 	}
+	return moved
+}
+
+// block hands the peers' operations back to the transport's goroutines, which end the sleep when one comes.
+func (e *Engine) block() <-chan struct{} {
+	for _, q := range e.openQueues() {
+		if q.server != nil {
+			q.ifFree(q.server.Leave)
+		}
+	}
+	return e.wake
+}
+
+// Polled follows a call that has advanced the queue, found its work unfinished, and is not to wait.
+// Its caller may well repeat it without end, which must not starve those whose work it needs.
+func (q *Queue) Polled() {
+	if !q.polling.TryLock() {
+		return
+	}
+	defer q.polling.Unlock()
+	moves := q.moves.Load()
+	q.spinner.Polled(moves != q.movesPolled)
+	q.movesPolled = moves
 }
 
 func (q *Queue) protocolBusy() bool {

@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
-	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -62,8 +61,9 @@ type Engine struct {
 	Config
 	// team tells this group's windows from those of others.
 	team uint64
-	// spin waits on the data path.
-	spin func(context.Context, func() (bool, error)) error
+	// wake is raised for a call that is blocked in a wait; see [Spec.Wake].
+	wake   task.Signal
+	waiter task.Waiter
 
 	// open ends with Close, which then waits for the constructors and the goroutine.
 	open         context.Context
@@ -96,10 +96,7 @@ func New(c Config) (*Engine, error) {
 			return nil, errs.Usage.Errorf("%s has no RDMA atomics, which signals need", nic.Name)
 		}
 	}
-	e := &Engine{Config: c, team: rand.Uint64(), spin: task.Spin, posted: task.NewSignal(), lanes: map[*Lanes]struct{}{}}
-	if c.Instance.Fabric == nil && runtime.GOMAXPROCS(0) == 1 { // as when a launcher binds each rank to a core
-		e.spin = task.Doze
-	}
+	e := &Engine{Config: c, team: rand.Uint64(), wake: task.NewSignal(), posted: task.NewSignal(), lanes: map[*Lanes]struct{}{}}
 	e.open, e.close = context.WithCancelCause(context.Background())
 	e.tasks = task.Group{Ledger: c.Instance.Ledger, Panicked: func(err error) { _ = c.Group.Fail(c.Rank, err) }}
 	return e, nil
@@ -144,6 +141,7 @@ func (e *Engine) Close() (err error) {
 	e.mu.Unlock()
 	e.constructors.Wait()
 	e.tasks.Wait()
+	e.waiter.Close()
 	for _, l := range e.allLanes() {
 		err = errs.Join(err, l.Close())
 	}

@@ -66,7 +66,7 @@ func (e *Engine) newLanes(ctx context.Context, indices, stride, trafficClass int
 	defer context.AfterFunc(e.open, func() { cancel(ErrClosed) })()
 
 	e.mu.Lock()
-	spec := Spec{Instance: e.Instance, Device: e.Device, Rank: e.Rank, Ranks: e.Size, Indices: indices, Ordinal: e.indices, TrafficClass: trafficClass}
+	spec := Spec{Instance: e.Instance, Device: e.Device, Rank: e.Rank, Ranks: e.Size, Indices: indices, Ordinal: e.indices, TrafficClass: trafficClass, Wake: e.wake}
 	e.mu.Unlock()
 	spec.GroupErr = e.Group.Err
 	l := &Lanes{Spec: spec, engine: e, queue: q}
@@ -79,6 +79,7 @@ func (e *Engine) newLanes(ctx context.Context, indices, stride, trafficClass int
 	e.indices += indices
 	if q != nil {
 		q.lanes = l
+		q.server, _ = l.transport.(Server)
 		e.addQueue(q)
 	}
 	return l, nil

@@ -1,10 +1,8 @@
 package engine
 
 import (
-	"keel/internal/cmem"
 	"keel/internal/datapath"
 	"keel/internal/mem"
-	"keel/verbs"
 )
 
 // windowSet is an engine's windows. The engine's lock guards it.
@@ -79,7 +77,7 @@ func (w *Window) Lend() {
 
 // Borrow returns a lent window that holds b and allows the access, and where in it b starts. Or else it returns nil.
 func (e *Engine) Borrow(b []byte, access mem.Access) (w *Window, offset int) {
-	m := verbs.Memory{Addr: cmem.AddrOfBytes(b), Size: uint64(len(b))}
+	m := mem.Of(b)
 	needed := abilitiesOf(access.Reach, access.Mode == mem.ReadOnly)
 	e.mu.Lock()
 	defer e.mu.Unlock()

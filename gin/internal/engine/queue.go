@@ -20,6 +20,7 @@ import (
 	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/ledger"
+	"keel/internal/task"
 )
 
 const (
@@ -50,6 +51,9 @@ type Protocol interface {
 type Queue struct {
 	engine *Engine
 	lanes  *Lanes
+	server Server // nil on RDMA
+	// moves counts the advances in which something has happened.
+	moves atomic.Uint64
 
 	// These spare those who assist the queue from taking its lock; see assist.go.
 	// waiters counts the calls that are waiting on it.
@@ -60,6 +64,11 @@ type Queue struct {
 	signalWaits, signalsSeen atomic.Uint64
 	// closed is set with the lock.
 	closed atomic.Bool
+
+	// polling guards the state of [Queue.Polled].
+	polling     sync.Mutex
+	spinner     task.Spinner
+	movesPolled uint64
 
 	// mu guards the rest, and makes its holder the data path's caller. It is
 	// not held during a user's callback, nor while a window is closed.
@@ -97,7 +106,7 @@ func (t *target) fragments() int { return len(t.inLane) - t.reaped }
 
 // NewQueue connects a context with one lane to each rank. It is collective.
 func (e *Engine) NewQueue(ctx context.Context, trafficClass int) (*Queue, error) {
-	q := &Queue{engine: e, targets: make([]target, e.Size)}
+	q := &Queue{engine: e, targets: make([]target, e.Size), spinner: task.Spinner{Waiter: &e.waiter}}
 	if _, err := e.newLanes(ctx, 1, 1, trafficClass, q); err != nil {
 		return nil, err
 	}
@@ -287,15 +296,18 @@ func (q *Queue) Advance() error {
 	return nil
 }
 
-// advanceAll and advanceOperations report whether a fragment has finished.
-func (q *Queue) advanceAll() (moved bool) {
-	moved = q.advanceOperations()
+// advanceAll also serves the peers' operations.
+func (q *Queue) advanceAll() {
+	served := q.server != nil && q.server.Serve()
+	if finished := q.advanceOperations(); finished || served {
+		q.moves.Add(1)
+	}
 	if q.protocolBusy() {
 		(*q.protocol.Load()).Advance()
 	}
-	return moved
 }
 
+// advanceOperations reports whether a fragment has finished.
 func (q *Queue) advanceOperations() (moved bool) {
 	data := q.lanes.Data
 	before := data.Returned()

@@ -6,6 +6,7 @@ import (
 	"keel/internal/core"
 	"keel/internal/datapath"
 	"keel/internal/mem"
+	"keel/internal/task"
 	"keel/internal/wire"
 )
 
@@ -49,6 +50,17 @@ type Recovering interface {
 	Recovery(peer int) (state string, recoveries uint64)
 }
 
+// Server is a [Context] in which this rank's CPU applies its peers' operations. Goroutines do
+// that by themselves. But waking one costs more than a small message, so a call that waits does it too.
+// Any goroutine may call these, until the context is closed.
+type Server interface {
+	// Serve applies what has arrived and reports whether bytes have moved. It never waits. The
+	// goroutines may stand by for as long as it is called every millisecond.
+	Serve() (moved bool)
+	// Leave says that the caller is about to block, so that the goroutines take over at once.
+	Leave()
+}
+
 // Spec describes a context.
 type Spec struct {
 	*core.Instance
@@ -60,6 +72,8 @@ type Spec struct {
 	TrafficClass int
 	// GroupErr returns why the group has failed, or nil.
 	GroupErr func() error
+	// Wake is for a transport to raise when one of its goroutines has applied or finished an operation.
+	Wake task.Signal
 }
 
 // Position returns that of the lane of an index to a peer.

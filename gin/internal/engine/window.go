@@ -3,11 +3,9 @@ package engine
 import (
 	"context"
 	"fmt"
-	"runtime"
 	"sync"
 	"sync/atomic"
 
-	"keel/internal/cmem"
 	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/mem"
@@ -37,13 +35,8 @@ type Window struct {
 // Pin returns a window on b that no other rank knows yet. It keeps b alive and in place until it is closed.
 func (e *Engine) Pin(b []byte, access mem.Access) (*Window, error) {
 	w := &Window{engine: e}
-	var m verbs.Memory
-	if len(b) > 0 {
-		pinner := new(runtime.Pinner)
-		pinner.Pin(&b[0])
-		w.undo.Do(pinner.Unpin)
-		m = verbs.Memory{Addr: cmem.AddrOfBytes(b), Size: uint64(len(b))}
-	}
+	m, unpin := mem.Pin(b)
+	w.undo.Do(unpin)
 	return w.open(m, access)
 }
 

@@ -35,14 +35,11 @@ func newEnd(c *ncclnet.Conn, memory []byte, post func(ncclnet.Buffer) (*ncclnet.
 
 // Dial returns a sending end. The memory must come from [cmem.Map].
 func Dial(ctx context.Context, net *ncclnet.Net, device int, to ncclnet.Handle, memory []byte, options ncclnet.DialOptions) (*End, error) {
-	s, err := net.Dial(device, to, options)
+	s, err := net.DialContext(ctx, device, to, options)
 	if err != nil {
 		return nil, err
 	}
-	var end *End
-	if err = task.Poll(ctx, s.Connected); err == nil {
-		end, err = newEnd(&s.Conn, memory, s.Send)
-	}
+	end, err := newEnd(&s.Conn, memory, s.Send)
 	if err != nil {
 		return nil, errs.Join(err, s.Close())
 	}
@@ -106,24 +103,17 @@ func (t *Transfer) advance() (moved bool, err error) {
 
 // Move carries out the transfers together. After an error their ends are to be closed.
 func Move(ctx context.Context, transfers ...Transfer) error {
-	// Each step begins a new wait, so that a long transfer never makes Spin sleep.
-	for busy := true; busy; {
-		err := task.Spin(ctx, func() (anyMoved bool, _ error) {
-			busy = false
-			for i := range transfers {
-				t := &transfers[i]
-				moved, err := t.advance()
-				if err != nil {
-					return false, fmt.Errorf("moving data: %w", err)
-				}
-				anyMoved = anyMoved || moved
-				busy = busy || t.offset < len(t.Bytes) || t.finished < t.posted
+	return task.Wait(ctx, func() (task.Progress, error) {
+		done, anyMoved := true, false
+		for i := range transfers {
+			t := &transfers[i]
+			moved, err := t.advance()
+			if err != nil {
+				return task.Idle, fmt.Errorf("moving data: %w", err)
 			}
-			return anyMoved || !busy, nil
-		})
-		if err != nil {
-			return err
+			anyMoved = anyMoved || moved
+			done = done && len(t.Bytes) == 0 && t.finished == t.posted
 		}
-	}
-	return nil
+		return task.ProgressOf(done, anyMoved), nil
+	})
 }

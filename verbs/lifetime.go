@@ -1,0 +1,60 @@
+package verbs
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"keel/internal/errs"
+)
+
+// lifetime keeps calls away from an object that libibverbs has freed.
+type lifetime struct {
+	// mu is held for reading by each call on the object, and guards closed.
+	mu     sync.RWMutex
+	closed bool
+	// dependants counts the open objects that need this one. needs is those that this one does.
+	dependants atomic.Int32
+	needs      []*lifetime
+}
+
+var errClosed = errs.Usage.Errorf("the verbs object has been closed")
+
+// enter keeps the object open until leave, unless it returns an error.
+func (l *lifetime) enter() error {
+	l.mu.RLock()
+	if l.closed {
+		l.leave()
+		return errClosed
+	}
+	return nil
+}
+
+func (l *lifetime) leave() { l.mu.RUnlock() }
+
+// need is for a constructor, which has entered the others.
+func (l *lifetime) need(others ...*lifetime) {
+	l.needs = others
+	for _, other := range others {
+		other.dependants.Add(1)
+	}
+}
+
+// end runs destroy once no call is using the object. Ending it again does nothing.
+func (l *lifetime) end(destroy func() error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed {
+		return nil
+	}
+	if n := l.dependants.Load(); n > 0 {
+		return errs.Usage.Errorf("the verbs object stays open, since %d others still use it; close those first: %w", n, unix.EBUSY)
+	}
+	l.closed = true
+	err := destroy()
+	for _, other := range l.needs {
+		other.dependants.Add(-1)
+	}
+	return err
+}
