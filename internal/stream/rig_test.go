@@ -36,7 +36,7 @@ func await(t tester, what string, check func() (bool, error)) {
 	t.Helper()
 	ctx, cancel := context.WithTimeoutCause(t.Context(), time.Minute, errors.New("still waiting for "+what))
 	defer cancel()
-	must(t, task.Spin(ctx, check))
+	must(t, task.Poll(ctx, check))
 }
 
 // host is a hub on loopback, which must hold nothing when its test ends.

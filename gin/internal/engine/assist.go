@@ -17,8 +17,14 @@ import (
 	"keel/internal/task"
 )
 
-// The goroutine's pause doubles while it finds nothing to move.
-const shortestPause, longestPause = time.Millisecond, 8 * time.Millisecond
+// The goroutine's pause doubles while it finds nothing to move, since each look takes time from a busy caller.
+const (
+	shortestPause = time.Millisecond
+	// These are the longest: while some queue is leased, while one is left to the goroutine, and otherwise.
+	leasedPause     = 2 * time.Millisecond
+	unattendedPause = 8 * time.Millisecond
+	attendedPause   = 32 * time.Millisecond
+)
 
 // openQueues returns a list that is never changed.
 func (e *Engine) openQueues() []*Queue {
@@ -46,6 +52,10 @@ func (e *Engine) removeQueue(q *Queue) {
 
 // Wait repeats check, which is to advance the queue, until it reports done or fails, or ctx ends.
 func (q *Queue) Wait(ctx context.Context, check func() (done bool, err error)) error {
+	if q.server != nil {
+		q.enterService()
+		defer q.leaveService()
+	}
 	q.waiters.Add(1)
 	defer q.waiters.Add(-1)
 	return q.engine.Wait(ctx, func() (task.Progress, error) {
@@ -69,7 +79,7 @@ func (e *Engine) Wait(ctx context.Context, step task.Step) error {
 // assist reports whether something has moved.
 func (e *Engine) assist() (moved bool) {
 	for _, q := range e.openQueues() {
-		if q.waiters.Load() == 0 && (q.server != nil || q.operating.Load() || q.protocolBusy()) {
+		if q.waiters.Load() == 0 && (q.leased.Load() || q.operating.Load() || q.protocolBusy()) {
 			before := q.moves.Load()
 			q.ifFree(q.advanceAll)
 			moved = moved || q.moves.Load() != before
@@ -79,11 +89,16 @@ func (e *Engine) assist() (moved bool) {
 }
 
 // block hands the peers' operations back to the transport's goroutines, which end the sleep when one comes.
+// It also looks at all ranks, of which an advance takes only so many.
 func (e *Engine) block() <-chan struct{} {
 	for _, q := range e.openQueues() {
-		if q.server != nil {
-			q.ifFree(q.server.Leave)
-		}
+		q.ifFree(func() {
+			q.endService()
+			if len(q.busy) > mostVisits && q.advanceOperations(len(q.busy)) {
+				q.moves.Add(1)
+				e.wake.Raise()
+			}
+		})
 	}
 	return e.wake
 }
@@ -95,6 +110,10 @@ func (q *Queue) Polled() {
 		return
 	}
 	defer q.polling.Unlock()
+	if q.server != nil {
+		q.enterService()
+		defer q.leaveService()
+	}
 	moves := q.moves.Load()
 	q.spinner.Polled(moves != q.movesPolled)
 	q.movesPolled = moves
@@ -123,39 +142,45 @@ func (e *Engine) advanceUnattended() {
 	for pause := shortestPause; ; timer.Reset(pause) {
 		select {
 		case <-timer.C:
+		case <-e.leased:
+			pause = shortestPause
+			continue
 		case <-e.open.Done():
 			return
 		}
-		moved, unfinished := e.advanceOnce()
-		switch {
-		case moved:
-			pause = 0
-		case unfinished:
-			pause = min(max(2*pause, shortestPause), longestPause)
-		default:
-			// Pausing after the signal keeps a stream of short operations from waking this for each.
-			pause = shortestPause
-			select {
-			case <-e.posted:
-			case <-e.open.Done():
-			}
+		if longest, needed := e.advanceOnce(); needed {
+			pause = min(max(2*pause, shortestPause), longest)
+			continue
+		}
+		// Pausing after the signal keeps a stream of short operations from waking this for each.
+		pause = shortestPause
+		select {
+		case <-e.posted:
+		case <-e.leased:
+		case <-e.open.Done():
 		}
 	}
 }
 
-// advanceOnce leaves out the queues whose callers have advanced them since the last time.
-func (e *Engine) advanceOnce() (moved, unfinished bool) {
+// advanceOnce advances the queues whose callers have not done so since the last time. It
+// reports whether another look is needed, and how long the pause before that may be.
+func (e *Engine) advanceOnce() (longest time.Duration, needed bool) {
+	longest = attendedPause
 	for _, q := range e.openQueues() {
-		if !q.operating.Load() {
-			continue
+		attended := q.attended.Swap(false)
+		if !attended && (q.operating.Load() || q.leased.Load()) {
+			longest = min(longest, unattendedPause)
+			q.ifFree(func() {
+				q.endService()
+				if q.advanceOperations(len(q.busy)) {
+					longest = 0
+				}
+			})
 		}
-		unfinished = true
-		q.ifFree(func() {
-			if !q.attended && q.advanceOperations() {
-				moved = true
-			}
-			q.attended = false
-		})
+		if q.leased.Load() {
+			longest = min(longest, leasedPause)
+		}
+		needed = needed || attended || q.operating.Load() || q.leased.Load()
 	}
-	return moved, unfinished
+	return longest, needed
 }

@@ -71,9 +71,10 @@ type Engine struct {
 	constructors sync.WaitGroup
 	tasks        task.Group
 
-	// queues is replaced under mu, and posted raised when one of them gets work.
+	// queues is replaced under mu, posted raised when one of them gets work, and leased when one gets a lease.
 	queues atomic.Pointer[[]*Queue]
 	posted task.Signal
+	leased task.Signal
 
 	// redirecting is held while a window in GPU memory hands the flushes over to another.
 	redirecting sync.Mutex
@@ -96,7 +97,7 @@ func New(c Config) (*Engine, error) {
 			return nil, errs.Usage.Errorf("%s has no RDMA atomics, which signals need", nic.Name)
 		}
 	}
-	e := &Engine{Config: c, team: rand.Uint64(), wake: task.NewSignal(), posted: task.NewSignal(), lanes: map[*Lanes]struct{}{}}
+	e := &Engine{Config: c, team: rand.Uint64(), wake: task.NewSignal(), posted: task.NewSignal(), leased: task.NewSignal(), lanes: map[*Lanes]struct{}{}}
 	e.open, e.close = context.WithCancelCause(context.Background())
 	e.tasks = task.Group{Ledger: c.Instance.Ledger, Panicked: func(err error) { _ = c.Group.Fail(c.Rank, err) }}
 	return e, nil

@@ -29,6 +29,8 @@ const (
 	maxFragments = 1024
 	// batchFrom is how many fragments must be ahead of an operation for it to wait for a batch.
 	batchFrom = 64
+	// mostVisits is how many busy ranks one advance looks at, in turn, so that its cost does not grow with the group.
+	mostVisits = 64
 )
 
 // ErrContextClosed is the error of calls on a context that has been closed.
@@ -59,9 +61,11 @@ type Queue struct {
 	// waiters counts the calls that are waiting on it.
 	waiters   atomic.Int32
 	operating atomic.Bool
-	protocol  atomic.Pointer[Protocol]
 	// signalWaits counts the waits for a signal that have begun, and signalsSeen those that have ended.
 	signalWaits, signalsSeen atomic.Uint64
+	// attended is set by each call of Advance, and leased while the caller keeps the streams; see serve.go.
+	attended, leased atomic.Bool
+	protocol         atomic.Pointer[Protocol]
 	// closed is set with the lock.
 	closed atomic.Bool
 
@@ -74,13 +78,13 @@ type Queue struct {
 	// not held during a user's callback, nor while a window is closed.
 	mu      sync.Mutex
 	targets []target // by rank
-	// busy is the targets with unfinished operations.
+	// busy is the targets with unfinished operations, and turn the position of the next to look at.
 	busy []*target
+	turn int
 	// spare is a list of records to reuse. live counts the others, and allocated both.
 	spare           *record
 	live, allocated int
-	// attended is set by each call of Advance.
-	attended bool
+	service         service
 }
 
 // record is an unfinished operation. It counts its own fragments, and ends
@@ -291,15 +295,17 @@ func (q *Queue) Advance() error {
 	if q.Closed() {
 		return ErrContextClosed
 	}
-	q.attended = true
+	if !q.attended.Load() {
+		q.attended.Store(true)
+	}
 	q.advanceAll()
 	return nil
 }
 
 // advanceAll also serves the peers' operations.
 func (q *Queue) advanceAll() {
-	served := q.server != nil && q.server.Serve()
-	if finished := q.advanceOperations(); finished || served {
+	served := q.serve()
+	if finished := q.advanceOperations(mostVisits); finished || served {
 		q.moves.Add(1)
 	}
 	if q.protocolBusy() {
@@ -307,8 +313,8 @@ func (q *Queue) advanceAll() {
 	}
 }
 
-// advanceOperations reports whether a fragment has finished.
-func (q *Queue) advanceOperations() (moved bool) {
+// advanceOperations looks at up to so many ranks, and reports whether a fragment has finished.
+func (q *Queue) advanceOperations(visits int) (moved bool) {
 	data := q.lanes.Data
 	before := data.Returned()
 	if err := data.Progress(); err != nil {
@@ -316,11 +322,22 @@ func (q *Queue) advanceOperations() (moved bool) {
 			q.lanes.Abandon(rank, err)
 		}
 	}
-	q.busy = slices.DeleteFunc(q.busy, func(t *target) bool {
+	if visits >= len(q.busy) {
+		q.turn = 0
+	}
+	for range min(visits, len(q.busy)) {
+		q.turn %= len(q.busy)
+		t := q.busy[q.turn]
 		q.reap(t)
 		q.feed(t)
-		return t.oldest == nil
-	})
+		if t.oldest != nil {
+			q.turn++
+			continue
+		}
+		last := len(q.busy) - 1
+		q.busy[q.turn] = q.busy[last]
+		q.busy = q.busy[:last]
+	}
 	if q.Idle() && q.operating.Load() {
 		q.operating.Store(false)
 	}

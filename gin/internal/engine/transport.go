@@ -54,10 +54,10 @@ type Recovering interface {
 // that by themselves. But waking one costs more than a small message, so a call that waits does it too.
 // Any goroutine may call these, until the context is closed.
 type Server interface {
-	// Serve applies what has arrived and reports whether bytes have moved. It never waits. The
-	// goroutines may stand by for as long as it is called every millisecond.
+	// Serve applies what has arrived and reports whether bytes have moved. It never waits.
+	// From then on the goroutines may stand by.
 	Serve() (moved bool)
-	// Leave says that the caller is about to block, so that the goroutines take over at once.
+	// Leave has the goroutines take over again.
 	Leave()
 }
 

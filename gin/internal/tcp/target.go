@@ -70,6 +70,7 @@ func (t *target) serve() error {
 		defer t.mu.Unlock()
 		if t.advance(math.MaxInt) {
 			t.context.attendance.add(t)
+			t.context.Wake.Raise()
 		}
 		wasBlocked := blocked
 		ended, blocked = t.err != nil, !t.stream.Out.Idle()
