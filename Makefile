@@ -32,7 +32,7 @@ test_tag = $(GO) test -tags=$(1)$(comma)$(TAGS) -count=1 $(2) $(sort $(dir $(cal
 test_only = $(call test_tag,$(1),-run "^($$(grep -hoP '^func \KTest\w+' $(call tagged,$(1)) | paste -sd '|'))\$$")
 
 # Go decides what is stale, so its outputs are always asked for.
-.PHONY: all deps lib command host demo bench fuzz lint clean help
+.PHONY: all deps lib command host mpi-bench demo bench fuzz lint clean help
 .PHONY: test test-long test-tsan test-mutants test-python test-nccl test-netns test-parity test-rxe test-sanitize demo-rxe
 
 all: lib command ## the plugin and the command
@@ -50,13 +50,18 @@ command: deps
 host:
 	tests/host/build.sh $(OUT)/bin $(HOST_CFLAGS)
 
+mpi-bench:
+	@command -v mpicc >/dev/null || { echo "make bench needs Open MPI: install openmpi-bin and libopenmpi-dev" >&2; exit 1; }
+	@mkdir -p $(OUT)/bin
+	mpicc -O2 -Wall -Wextra -Werror -o $(OUT)/bin/mpi-bench tests/bench/mpi/bench.c
+
 demo: lib host ## checked all-reduce and alltoall between processes, on the best transport present
 	$(DEMO)
 
 demo-rxe: lib host ## the same on Soft-RoCE, in a VM
 	tests/rxe/vm 'NCCL_KEEL_TRANSPORT=verbs $(DEMO) ranks=2'
 
-bench: lib host ## Keel beside NCCL's built-ins; BENCH='-rows REGEXP -rounds N' selects
+bench: all host mpi-bench ## Keel beside NCCL's built-ins and Open MPI; BENCH='-rows REGEXP -rounds N' selects
 	$(GO_BUILD) -o $(OUT)/bin/keel-compare ./tests/bench
 	NCCL_LIB=$(NCCL) $(OUT)/bin/keel-compare -build $(OUT) -out $(OUT)/out $(BENCH)
 

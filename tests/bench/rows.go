@@ -49,7 +49,7 @@ func section(name string, rows ...row) []row {
 }
 
 func allRows() []row {
-	return slices.Concat(messageRows(), putRows(), tcpRows(), ncclRows(), setupRows(), recoveryRows(), guestRows(), emulatedRows())
+	return slices.Concat(messageRows(), putRows(), tcpRows(), ncclRows(), libraryRows(), setupRows(), recoveryRows(), guestRows(), emulatedRows())
 }
 
 func messageRows() []row {

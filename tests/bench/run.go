@@ -36,6 +36,9 @@ const (
 	// These two are real NCCL on the stand-in for CUDA, and their scenarios are nccl-job's.
 	ncclOnKeel
 	ncclOnBuiltIn
+	// These two run under mpirun.
+	keelLibrary
+	openMPI
 )
 
 // run is one command. Rows that name the same run share its samples.
@@ -56,6 +59,8 @@ func (r run) execute(build host.Build) (figures, error) {
 		return runPerftest(r.scenario)
 	case ncclOnKeel, ncclOnBuiltIn:
 		return r.underNCCL(build)
+	case keelLibrary, openMPI:
+		return r.underMPI(build)
 	}
 	transport, lib := host.OverVerbs, "IB"
 	if r.rig == loopback || r.rig == capped {
