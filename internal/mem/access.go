@@ -77,9 +77,9 @@ type Access struct {
 	Reach Reach
 	// Strict forbids relaxed PCI ordering.
 	Strict bool
-	// Unacknowledged is for a window that holds a protocol's own messages. On TCP, a put whose
-	// signal and data lie there gets no reply, and has finished once its stream has taken it.
-	Unacknowledged bool
+	// Eager is for a window that holds a protocol's own messages. On TCP, a put whose signal
+	// and data lie there finishes once its stream has taken it, and does not wait for its reply.
+	Eager bool
 }
 
 // rights returns what to ask of the NIC.

@@ -111,7 +111,7 @@ func Open(ctx context.Context, g Group, q *engine.Queue) (*Mailbox, error) {
 	var err error
 	m.blocks, err = e.Pin(nil, mem.Access{Reach: mem.Private})
 	if err == nil {
-		own, err = e.Pin(m.slots.memory, mem.Access{Reach: mem.Window, Strict: true, Unacknowledged: true})
+		own, err = e.Pin(m.slots.memory, mem.Access{Reach: mem.Window, Strict: true, Eager: true})
 	}
 	m.window, err = e.Share(ctx, own, err)
 	if err != nil {

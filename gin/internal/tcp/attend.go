@@ -11,8 +11,12 @@ import (
 	"sync/atomic"
 )
 
-// mostIdleLooks is how often in a row a stream is read in vain before it is left to its goroutine.
-const mostIdleLooks = 1 << 12
+const (
+	// mostIdleLooks is how often in a row a stream is read in vain before it is left to its goroutine.
+	mostIdleLooks = 1 << 12
+	// quietLooks is how often before the eager puts that it has brought are acknowledged.
+	quietLooks = 1 << 8
+)
 
 // attendance is the targets that a waiting caller reads.
 type attendance struct {
@@ -55,6 +59,9 @@ func (c *Context) Serve() (moved bool) {
 			moved = true
 			t.idleLooks = 0
 		}
+		if t.idleLooks%quietLooks == quietLooks-1 {
+			t.confirm()
+		}
 		if t.idleLooks < mostIdleLooks {
 			return false
 		}
@@ -75,6 +82,9 @@ func (c *Context) Leave() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.mute(false)
+	for _, t := range a.targets {
+		t.confirm()
+	}
 }
 
 // mute needs a.mu.
@@ -94,9 +104,23 @@ func (t *target) look() (moved bool) {
 	if t.err != nil || !t.stream.Out.Idle() {
 		return false
 	}
-	moved = t.advance(1)
+	defer t.handOverWaiting()
+	return t.advance(1)
+}
+
+// confirm sends the replies that have been withheld. A goroutine that is at work does that by itself.
+func (t *target) confirm() {
+	if !t.mu.TryLock() {
+		return
+	}
+	defer t.mu.Unlock()
+	t.sendWithheld()
+	t.handOverWaiting()
+}
+
+// handOverWaiting wakes the goroutine if there is more to wait for than input. It needs t.mu.
+func (t *target) handOverWaiting() {
 	if t.err != nil || !t.stream.Out.Idle() {
 		t.stream.Wake()
 	}
-	return moved
 }

@@ -175,6 +175,7 @@ func (c *Context) Close() error {
 	c.Node.Withdraw(c.offer.Handle.Token)
 	c.cancel()
 	c.closeTargets()
+	c.awaitConfirmations()
 	c.Locked(func() {
 		for _, l := range c.links {
 			if l != nil {

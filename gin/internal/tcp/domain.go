@@ -20,8 +20,8 @@ import (
 // order of the hosts, which is little-endian.
 type request struct {
 	kind           datapath.Kind
-	signals        uint8
-	_              [6]byte
+	signals, eager uint8
+	_              [5]byte
 	key, signalKey uint32
 	at, signalAt   cmem.Addr
 	size, value    uint64
@@ -65,11 +65,16 @@ func (d *Domain) Expose(r *mem.Region, _ *datapath.Window, own *datapath.Remote)
 	if d.windows == nil {
 		d.windows = map[uint32]*mem.Region{}
 	}
-	for taken := true; taken || d.lastKey == 0; _, taken = d.windows[d.lastKey] {
+	var key uint32
+	for key == 0 || d.windows[key] != nil {
 		d.lastKey++
+		key = d.lastKey &^ eagerKey
+		if r.Access().Eager {
+			key |= eagerKey
+		}
 	}
-	key := d.lastKey
-	d.windows[key], own.RKeys[0] = r, key
+	d.windows[key] = r
+	own.RKeys[0] = key
 	return func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()

@@ -44,6 +44,7 @@ type link struct {
 	// getting says that the stream is bringing the data of the oldest operation.
 	getting                 bool
 	listed, waiting, closed bool
+	eagerPuts
 	stripes
 }
 
@@ -58,8 +59,13 @@ func (l *link) streams() []*stream.Stream {
 // publish adds to [link.streams]. It needs the owner word.
 func (l *link) publish(s *stream.Stream) { l.dialled.Store(new(append(slices.Clone(l.streams()), s))) }
 
+// awaitsReplies reports whether something that has been given to the stream has no reply yet.
+func (l *link) awaitsReplies() bool { return l.queue.written > 0 || l.unconfirmed > 0 }
+
 func (l *link) close() {
-	l.closed, l.queue = true, queue{}
+	l.closed = true
+	l.queue = queue{}
+	l.eagerPuts = eagerPuts{}
 	for _, s := range l.streams() {
 		s.Close()
 	}
@@ -84,7 +90,7 @@ func (c *Context) Handle(e datapath.Event) {
 
 // drive writes what the stream takes, and with read takes in the replies.
 func (c *Context) drive(l *link, read bool) {
-	if l.queue.empty() {
+	if l.idle() {
 		return
 	}
 	if l.stream == nil {
@@ -92,7 +98,7 @@ func (c *Context) drive(l *link, read bool) {
 		return
 	}
 	switch err := c.exchange(l, read); {
-	case l.queue.empty():
+	case l.idle():
 	case err != nil:
 		c.fail(l, err)
 	case l.op != nil:
@@ -100,21 +106,24 @@ func (c *Context) drive(l *link, read bool) {
 	case !l.stream.Out.Idle():
 		c.background(l, (*Context).awaitRoom)
 	}
+	if l.unconfirmed > 0 {
+		c.confirmLater(l)
+	}
 }
 
 func (c *Context) exchange(l *link, read bool) error {
 	for {
-		if l.op != nil && l.queue.written == 0 {
+		if l.op != nil && !l.awaitsReplies() {
 			if done, err := c.stripe(l); !done {
 				return err
 			}
 		}
 		err := c.write(l)
 		// A target that has left may have acknowledged everything that mattered first.
-		if err == nil && (read || l.op != nil) || err != nil && !sock.Local(err) {
+		if err == nil && (read || l.op != nil || l.unconfirmed >= mostUnconfirmed) || err != nil && !sock.Local(err) {
 			err = cmp.Or(c.read(l), err)
 		}
-		if err != nil || l.op == nil || l.queue.written > 0 {
+		if err != nil || l.op == nil || l.awaitsReplies() {
 			return err
 		}
 	}
@@ -187,11 +196,11 @@ func (c *Context) witness(l *link) peer.Witness {
 			for _, s := range l.streams() {
 				status, ok := s.Status()
 				// An idle further stream is not needed, and the end of a stream that nobody needs is no news.
-				if ok && (s == l.stream || l.op != nil) && (status.Open || !l.queue.empty()) {
+				if ok && (s == l.stream || l.op != nil) && (status.Open || !l.idle()) {
 					streams = append(streams, status)
 				}
 			}
-			return streams, !l.queue.empty()
+			return streams, !l.idle()
 		},
 		Stranded: func(err error) { c.Locked(func() { c.fail(l, err) }) },
 	}
@@ -207,6 +216,12 @@ func (c *Context) fail(l *link, err error) {
 		err = fmt.Errorf("the TCP stream to %s failed on this host: %w; see dmesg, and the limits on memory and descriptors", to, err)
 	default:
 		err = errs.Remote.Errorf("the TCP stream to %s ended (%w); the rank has closed its context or died, see its log", to, err)
+	}
+	if l.unconfirmed > 0 {
+		_ = c.read(l) // the replies may have come before the failure
+	}
+	if l.unconfirmed > 0 && c.ctx.Err() == nil {
+		c.tasks.Go(func() { c.Lost(l.peer, err) })
 	}
 	c.halt(l, &engine.RankError{Rank: l.peer, Err: err}, false)
 }
@@ -234,7 +249,9 @@ func (c *Context) halt(l *link, err error, harmless bool) {
 
 func (c *Context) write(l *link) error {
 	for out := &l.stream.Out; !out.Idle() || c.gather(l); {
-		if done, err := out.Flush(); !done {
+		done, err := out.Flush()
+		c.finishEager(l)
+		if !done {
 			return err
 		}
 	}
@@ -248,8 +265,9 @@ func (c *Context) gather(l *link) bool {
 		if len(l.spare) > 0 && op.Size() >= leastStriped {
 			c.openRails(l)
 		}
-		l.queue.write()
 		r := requestOf(op)
+		l.markEager(&r)
+		l.queue.write()
 		out.Add(cmem.BytesOf(&r), r.payload(op.Local()))
 	}
 	return !out.Idle()
@@ -276,7 +294,7 @@ func (r *request) payload(local cmem.Addr) sock.Span {
 
 // read takes in the replies that have arrived.
 func (c *Context) read(l *link) error {
-	for l.queue.written > 0 {
+	for l.awaitsReplies() {
 		n, _, err := l.stream.In.Fill()
 		if n == 0 {
 			return err
@@ -303,10 +321,15 @@ func (c *Context) digest(l *link) error {
 		if !in.Header(cmem.BytesOf(&r)) {
 			return nil
 		}
+		if r.kind == replyDone {
+			confirmed := min(r.n, l.unconfirmed)
+			l.unconfirmed -= confirmed
+			r.n -= confirmed
+		}
 		switch {
 		case r.kind == replyDone && q.acknowledgeable(r.n) && l.answer(int(r.n)):
 			c.retire(l, int(r.n))
-		case r.kind == replyData && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size() && l.answer(1):
+		case r.kind == replyData && l.unconfirmed == 0 && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size() && l.answer(1):
 			in.Expect(localSpan(q.oldest))
 			l.getting = true
 		default:
@@ -340,9 +363,16 @@ func (l *link) answer(n int) bool {
 	return true
 }
 
-// retire takes operations off the queue before it finishes them, after which they are their caller's.
+// retire finishes operations that have had their reply.
 func (c *Context) retire(l *link, n int) {
-	l.stream.Answer(l.answered)
+	if l.unconfirmed == 0 {
+		l.stream.Answer(l.answered)
+	}
+	c.finish(l, n)
+}
+
+// finish takes operations off the queue before it finishes them, after which they are their caller's.
+func (c *Context) finish(l *link, n int) {
 	for n > 0 {
 		lane, run := l.queue.popRun(n)
 		c.Data.Retire(lane, run)

@@ -53,8 +53,9 @@ type target struct {
 	phase phase
 	// done counts the operations that are applied and not acknowledged.
 	done uint64
-	// doneBytes is the data of those.
+	// doneBytes is the data of those, and awaited says that one of them is not eager.
 	doneBytes uint64
+	awaited   bool
 	// lent says that the stream may repeat a get's data from its window.
 	lent bool
 	// err is why the target applies no more.
@@ -72,6 +73,7 @@ func (t *target) serve() error {
 			t.context.attendance.add(t)
 			t.context.Wake.Raise()
 		}
+		t.sendWithheld()
 		wasBlocked := blocked
 		ended, blocked = t.err != nil, !t.stream.Out.Idle()
 		return ended || blocked != wasBlocked, nil
@@ -107,7 +109,9 @@ func (t *target) advance(reads int) (moved bool) {
 			break
 		}
 		t.err = t.apply()
-		t.acknowledge()
+		if t.awaited || t.done >= mostWithheld {
+			t.acknowledge()
+		}
 		if t.err != nil || !t.stream.Out.Idle() {
 			continue
 		}
@@ -118,6 +122,14 @@ func (t *target) advance(reads int) (moved bool) {
 		moved = true
 	}
 	return moved
+}
+
+// sendWithheld acknowledges the eager puts that advance has not. It needs t.mu.
+func (t *target) sendWithheld() {
+	if t.done > 0 && t.err == nil && t.stream.Out.Idle() {
+		t.acknowledge()
+		t.flush()
+	}
 }
 
 // fill reports whether anything has come.
@@ -200,6 +212,7 @@ func (t *target) land() {
 	}
 	t.done++
 	t.doneBytes += t.size
+	t.awaited = t.awaited || t.eager == 0
 	t.phase = betweenRequests
 }
 
@@ -225,6 +238,7 @@ func (t *target) acknowledge() {
 		t.reply(reply{replyDone, t.done}, sock.Span{})
 		t.context.served[t.origin].add(t.doneBytes, t.done)
 		t.done, t.doneBytes = 0, 0
+		t.awaited = false
 	}
 }
 
