@@ -19,6 +19,7 @@ import (
 	"keel/internal/task"
 	"keel/ncclnet"
 	"keel/tests/simnic"
+	"keel/tests/stopwatch"
 )
 
 // rig is the settings of a wire.
@@ -26,7 +27,7 @@ type rig map[string]string
 
 func tcp() rig { return rig{"NCCL_KEEL_TRANSPORT": "tcp"} }
 
-func simulated(t *testing.T, config simnic.Config) rig {
+func simulated(t testing.TB, config simnic.Config) rig {
 	return rig{"NCCL_KEEL_TRANSPORT": "verbs", "SYSFS_PATH": simnic.Start(t, config).Sysfs()}
 }
 
@@ -120,6 +121,41 @@ func TestMessagesOfAnySizeArriveWholeAndThenTheEnd(t *testing.T) {
 			}
 		}
 		check(t, sent())
+	})
+}
+
+func TestAReceiverThatComesLateGetsWhatWasSentAndThenTheEnd(t *testing.T) {
+	onEachRig(t, func(t *testing.T, r rig) {
+		sender, receiver := r.connect(t)
+		// Only TCP takes a message that no receive is waiting for.
+		buffered := r["NCCL_KEEL_TRANSPORT"] == "tcp"
+		if buffered {
+			check(t, sender.SendBytes(t.Context(), noise(5)))
+		}
+		check(t, sender.Close())
+		time.Sleep(50 * time.Millisecond) // for the news to arrive first
+		if buffered {
+			got := make([]byte, 5)
+			_, err := receiver.ReceiveBytes(t.Context(), got)
+			if err != nil || !bytes.Equal(got, noise(5)) {
+				t.Errorf("got %v, %v", got, err)
+			}
+		}
+		if _, err := receiver.ReceiveBytes(t.Context(), nil); !errors.Is(err, io.EOF) {
+			t.Errorf("got %v", err)
+		}
+	})
+}
+
+func TestAnIdleReceiverSleeps(t *testing.T) {
+	onEachRig(t, func(t *testing.T, r rig) {
+		_, receiver := r.connect(t)
+		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
+		defer cancel()
+		share := stopwatch.LeastShare(100*time.Millisecond, func() { _, _ = receiver.ReceiveBytes(ctx, nil) })
+		if share > 0.05 {
+			t.Errorf("it uses %.0f%% of a core", 100*share)
+		}
 	})
 }
 

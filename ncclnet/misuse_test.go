@@ -14,6 +14,7 @@ import (
 	"keel/internal/mem"
 	"keel/internal/task"
 	"keel/ncclnet"
+	"keel/tests/seed"
 )
 
 var sequences = flag.Int("sequences", 10, "how many random sequences of calls to try on each rig")
@@ -46,8 +47,8 @@ func (p *pool[T]) pick(random *rand.Rand) *T {
 // and that nothing is held at the end.
 func TestRandomCallsFromManyGoroutinesCrashNothing(t *testing.T) {
 	onEachRig(t, func(t *testing.T, r rig) {
-		for seed := range uint64(*sequences) {
-			t.Run("", func(t *testing.T) { callAtRandom(t, r, seed) })
+		for i := range uint64(*sequences) {
+			t.Run("", func(t *testing.T) { callAtRandom(t, r, seed.Value()+i) })
 		}
 	})
 }

@@ -69,7 +69,9 @@ func (e *Engine) newLanes(ctx context.Context, indices, stride, trafficClass int
 	spec := Spec{Instance: e.Instance, Device: e.Device, Rank: e.Rank, Ranks: e.Size, Indices: indices, Ordinal: e.indices, TrafficClass: trafficClass, Wake: e.wake}
 	e.mu.Unlock()
 	spec.GroupErr = e.Group.Err
-	spec.Lost = func(peer int, err error) { _ = e.Group.Fail(peer, err) }
+	spec.Lost = func(peer int, err error) {
+		e.tasks.Go(func() { _ = e.Group.Fail(peer, err) })
+	}
 	l := &Lanes{Spec: spec, engine: e, queue: q}
 	if err := l.setUp(ctx, stride); err != nil {
 		return nil, errs.Join(fmt.Errorf("creating a context: %w", err), l.Close())

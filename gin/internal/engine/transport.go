@@ -74,7 +74,7 @@ type Spec struct {
 	GroupErr func() error
 	// Wake is for a transport to raise when one of its goroutines has applied or finished an operation.
 	Wake task.Signal
-	// Lost fails the group for an eager put that has finished and may not have arrived. It must not be given the owner word.
+	// Lost fails the group for an eager put that has finished and may not have arrived. It does not wait.
 	Lost func(peer int, err error)
 }
 

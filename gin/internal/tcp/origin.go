@@ -221,7 +221,7 @@ func (c *Context) fail(l *link, err error) {
 		_ = c.read(l) // the replies may have come before the failure
 	}
 	if l.unconfirmed > 0 && c.ctx.Err() == nil {
-		c.tasks.Go(func() { c.Lost(l.peer, err) })
+		c.Lost(l.peer, err)
 	}
 	c.halt(l, &engine.RankError{Rank: l.peer, Err: err}, false)
 }
