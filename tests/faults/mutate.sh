@@ -56,18 +56,18 @@ leak() { mutant "$1" "$2" "$3" tests/faults "TestFaultSweep/$4" 'point [0-9]+: l
 # Only a failure reaches these releases.
 leak internal/sock/listener.go 'errs.Join(err, c.Close())' 'errs.Join(err)' tcp/net
 leak internal/peer/dial.go '_ = conn.Close()' '' tcp/net
-leak ncclnet/connect.go 'errs.Join(err, r.comm.Close())' 'err' verbs/net/system/rank1
+leak ncclnet/connect.go 'errs.Join(err, r.Close())' 'err' verbs/net/system/rank1
 leak ncclnet/internal/comm/register.go 'errs.Join(err, c.release(handle, region))' 'err' verbs/net/verbs
 leak internal/path/trial.go 'defer p.undo.OnError(&err)' '' verbs/net/verbs
 leak gin/internal/rdma/context.go 'defer c.undo.OnError(&err)' '' verbs/group/verbs
-leak gin/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system
+leak gin/internal/engine/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system
 leak gin/join.go ', err), net.Close())' ', err))' tcp/library
 # These keep the ledger right, so that only the NIC and the descriptor table can tell.
 leak verbs/mr.go 'status("ibv_dereg_mr", C.keel_ibv_dereg_mr(ibv, m.mr))' 'nil' verbs/net
 leak internal/sock/fd.go 'unix.Close(f.fd)' 'nil' tcp/net
 
 # No ledger counts this one.
-mutant ncclnet/connect.go $'l.net.in.Node.Withdraw(l.handle.Token)\n\treturn' 'return' tests/faults TestCycles/tcp 'leak:'
+mutant ncclnet/connect.go 'l.net.in.Node.Withdraw(l.handle.Token)' '' tests/faults TestCycles/tcp 'leak:'
 mutant internal/greeting/accept.go 'a.closeSilent(maxSilent)' '' tests/reports TestAThousandStrangers 'the strangers kept'
 mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-submitted) >= 0' 'h.seq >= submitted' tests/faults TestCountersWrap/tcp 'no result|nccl.*Error'
 
@@ -75,10 +75,14 @@ mutant ncclnet/internal/tcp/receiver.go 'int32(h.seq-submitted) >= 0' 'h.seq >= 
 mutant gin/collective.go $'c.swap(round, nil); err != nil {\n\t\t\tgoto out' 'c.swap(round, nil); err != nil { g.collective.Unlock(); return err' \
   gin TestSuccessAndFailureLeave/barrier '[0-9]+ requests are still posted'
 mutant gin/view.go 'errs.Join(mine, call)' 'errs.Join(call, mine)' gin TestTheFirstError 'got '
-mutant gin/alltoall.go ', err), a.detach())' ', err))' gin TestAStepThatFailsHalfway 'after [a-z]+ [0-9]+ failed'
-mutant gin/progress.go 'return &OpError{end.kind, end.rank, err}' 'return &OpError{c.spare.kind, c.spare.rank, err}' gin TestACallbackMayFreeOrReuse 'the error is|nil pointer'
-mutant gin/progress.go 'c.count(-1)' 'if err == nil { c.count(-1) }' gin TestAPostThatFails '[0-9]+ descriptors and'
-mutant gin/progress.go 'c.count(-1)' 'if c.peers[end.rank].unfinished == 1 { c.count(-1) }' gin TestARequestCountsItsOwn/simulated 'puts took up to'
+mutant gin/internal/alltoall/plan.go ', err), p.Release())' ', err))' gin TestAStepThatFailsHalfway 'after [a-z]+ [0-9]+ failed'
+mutant gin/request.go 'opError(was.kind, was.rank, err)' 'opError(r.kind, r.rank, err)' gin TestACallbackMayFreeOrReuse 'the error is|nil pointer'
+mutant gin/internal/engine/queue.go 't.oldest = r.next' 't.oldest = r.next; if r.err != nil { q.count(1) }' gin TestAPostThatFails '[0-9]+ descriptors and'
+mutant gin/internal/engine/queue.go 'q.count(-1)' 'if t.oldest == nil { q.count(-1) }' gin TestARequestCountsItsOwn/simulated 'puts took up to'
+
+# What makes small exchanges quick on TCP must lose nothing.
+mutant gin/internal/engine/assist.go $'q.endService()\n\t\t\t\tif q.advanceOperations' 'if q.advanceOperations' gin TestATargetIsServedAfter 'deadline exceeded'
+mutant gin/internal/tcp/origin.go 'c.Lost(l.peer, err)' '' gin TestASmallBlockThatIsLost 'deadline exceeded'
 
 # The sweeps themselves: with injection off they have no points, and they let no failure be swallowed.
 for sweep in FaultSweep/tcp/net FaultSweep/tables/net/tcp PanicSweep KillSweep PauseSweep AbortSweep; do
