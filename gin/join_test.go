@@ -3,6 +3,7 @@ package gin_test
 import (
 	"context"
 	"errors"
+	"log"
 	"net"
 	"os"
 	"os/exec"
@@ -93,32 +94,30 @@ func TestStrangersDoNotDelayTheRendezvous(t *testing.T) {
 }
 
 func TestConfigFromEnv(t *testing.T) {
-	for env, want := range map[string]string{
-		"RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2": "head:29501",
-		"RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500 KEEL_RENDEZVOUS=there:9":               "there:9",
-		"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=4 PMIX_NAMESPACE=7":  "127.0.0.1:2",
-		"SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=rack[1-2]-gpu[08,10-11],login":      "rack1-gpu08:2",
-		"SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_JOB_NODELIST=a,b":                                 "a:2",
-		"OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2":                   "the launcher does not say",
-		"RANK=4 WORLD_SIZE=4":                                `RANK="4"`,
-		"RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=x": "MASTER_PORT",
-		"": "no launcher",
-	} {
-		t.Run(want, func(t *testing.T) {
-			for _, inherited := range os.Environ() {
-				if name, _, _ := strings.Cut(inherited, "="); name == "RANK" || name == "KEEL_RENDEZVOUS" || strings.HasPrefix(name, "SLURM_") || strings.HasPrefix(name, "MASTER_") {
-					t.Setenv(name, "")
-				}
-			}
-			for _, setting := range strings.Fields(env) {
-				name, value, _ := strings.Cut(setting, "=")
-				t.Setenv(name, value)
-			}
-			c, err := gin.ConfigFromEnv()
-			if got := c.Rendezvous; err != nil && !strings.HasPrefix(err.Error(), want) || err == nil && (!strings.HasPrefix(got, want) || c.Rank != 1 || c.Size != 4) {
-				t.Errorf("got %+v, %v", c, err)
-			}
-		})
+	for name, value := range map[string]string{"RANK": "1", "WORLD_SIZE": "4", "MASTER_ADDR": "head", "MASTER_PORT": "29500", "KEEL_RENDEZVOUS": ""} {
+		t.Setenv(name, value)
+	}
+	c, err := gin.ConfigFromEnv()
+	if err != nil || c.Rank != 1 || c.Size != 4 || c.Rendezvous != "head:29501" {
+		t.Fatalf("got %+v, %v", c, err)
+	}
+	// What the program changes counts.
+	c.Rendezvous, c.Net = freeAddress(), tcp(t).config(0, 2, "", nil).Net
+	c.Size = 2
+	root := tcp(t).config(0, 2, c.Rendezvous, nil)
+	root.Job = c.Job
+	must(t, errors.Join(joinAll(t, root, c)...))
+}
+
+func TestJoinWithoutALogStillSaysWhatItWaitsFor(t *testing.T) {
+	var said strings.Builder
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(&said)
+	r, at := tcp(t), freeAddress()
+	r.env["NCCL_KEEL_SETUP_TIMEOUT"] = "2"
+	wantError(t, joinAll(t, r.config(1, 2, at, nil))[0], ncclnet.ErrRemote, at, "connection refused", "KEEL_RENDEZVOUS")
+	if text := said.String(); !strings.Contains(text, "rank 1 is still waiting") || !strings.Contains(text, "KEEL_RENDEZVOUS") {
+		t.Errorf("it said %q", text)
 	}
 }
 

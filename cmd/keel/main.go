@@ -20,7 +20,7 @@ import (
 	"keel/cmd/keel/internal/report"
 	"keel/cmd/keel/internal/ui"
 	"keel/cmd/keel/internal/watch"
-	"keel/internal/identity"
+	"keel/internal/launcher"
 	"keel/internal/version"
 	"keel/ncclnet"
 )
@@ -98,7 +98,7 @@ func run(args []string) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop) // a second signal kills
-	out := ui.New(line.JSON, line.Color, identity.RankIn(os.Environ()) <= 0)
+	out := ui.New(line.JSON, line.Color, launcher.RankIn(os.Environ()) <= 0)
 	command.BindTo(ctx, (*context.Context)(nil))
 	err = errors.Join(command.Run(out), out.Close())
 	switch {

@@ -3,9 +3,8 @@ package identity
 
 import (
 	"fmt"
-	"strconv"
-	"strings"
 
+	"keel/internal/launcher"
 	"keel/internal/wire"
 )
 
@@ -13,7 +12,7 @@ import (
 type ID string
 
 // NoRank stands for a rank that no launcher has set, or that is not known.
-const NoRank = -1
+const NoRank = launcher.NoRank
 
 // Process is an instance of Keel, and where it runs. Its JSON is part of the format of dumps.
 type Process struct {
@@ -44,40 +43,4 @@ func (p Process) String() string {
 		return fmt.Sprintf("pid %d on %s", p.PID, p.Host)
 	}
 	return fmt.Sprintf("rank %d on %s (pid %d)", p.Rank, p.Host, p.PID)
-}
-
-// Launcher names the variables that a launcher sets for each rank.
-type Launcher struct {
-	Rank, Size string
-	// Job's values together tell one job from another.
-	Job []string
-}
-
-// Launchers come innermost first: torchrun and mpirun may run inside a Slurm job.
-var Launchers = [...]Launcher{
-	{"RANK", "WORLD_SIZE", []string{"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
-	{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", []string{"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}},
-	{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", []string{"SLURM_JOB_ID", "SLURM_STEP_ID"}},
-}
-
-// Rank returns the rank that a launcher has set in an environment, or [NoRank].
-func Rank(getenv func(name string) string) int {
-	for _, l := range Launchers {
-		if rank, err := strconv.ParseInt(getenv(l.Rank), 10, 32); err == nil && rank >= 0 {
-			return int(rank)
-		}
-	}
-	return NoRank
-}
-
-// RankIn is [Rank] for a list of NAME=value pairs.
-func RankIn(environ []string) int {
-	return Rank(func(name string) string {
-		for _, pair := range environ {
-			if value, found := strings.CutPrefix(pair, name+"="); found {
-				return value
-			}
-		}
-		return ""
-	})
 }

@@ -28,7 +28,7 @@ import (
 
 	"keel/internal/errs"
 	"keel/internal/greeting"
-	"keel/internal/identity"
+	"keel/internal/launcher"
 	"keel/internal/ledger"
 	"keel/internal/logging"
 	"keel/internal/settings"
@@ -111,7 +111,7 @@ func NewNode(s *settings.Settings, l *ledger.Ledger, log logging.Func, interface
 	host, _ := os.Hostname() // messages fall back on the address
 	n := &Node{
 		settings: s, ledger: l, log: log, interfaces: interfaces,
-		self:     Peer{Key: NewToken(), Host: host, PID: uint32(os.Getpid()), Rank: int32(identity.Rank(settings.Getenv))},
+		self:     Peer{Key: NewToken(), Host: host, PID: uint32(os.Getpid()), Rank: int32(launcher.Rank(settings.Getenv))},
 		services: map[Token]Service{}, sessions: map[sessionID]*session{}, dialled: map[Token]*session{},
 		processes: map[Token]*process{}, departed: map[Token]struct{}{}, patrolled: map[*watch]struct{}{}, deaf: map[*sock.Listener]error{},
 		tied: map[int]uint16{},

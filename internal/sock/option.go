@@ -15,6 +15,10 @@ type Option struct{ level, name, value int }
 var (
 	NoDelay   = Option{unix.IPPROTO_TCP, unix.TCP_NODELAY, 1}
 	ReuseAddr = Option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}
+	// DualStack lets a listener on all IPv6 addresses take IPv4 too, whatever net.ipv6.bindv6only says.
+	DualStack = Option{unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 0}
+	// SmallSegments keeps to the size that every IP network must carry, and so passes a switch that drops large packets.
+	SmallSegments = Option{unix.IPPROTO_TCP, unix.TCP_MAXSEG, 536}
 	// These resume and suspend the probes of [KeepAlive] and [Heartbeat].
 	KeepAliveOn  = Option{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1}
 	KeepAliveOff = Option{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 0}

@@ -131,3 +131,11 @@ func TestBenchEnds(t *testing.T) {
 	ranks[1].Signal(syscall.SIGKILL)
 	ranks[0].Exits(1).Says(fmt.Sprint("pid ", ranks[1].Process.Pid))
 }
+
+func TestALauncherThatCannotBeUsedIsNoPass(t *testing.T) {
+	for _, variables := range []string{"PMI_RANK=0 PMI_SIZE=2", "PMI_ID=0", "PMIX_RANK=0", "WORLD_SIZE=2"} {
+		for _, line := range []string{"doctor", "bench barrier"} {
+			New(t, line, strings.Fields(variables)...).Exits(1).Says("KEEL_RENDEZVOUS")
+		}
+	}
+}

@@ -1,26 +1,24 @@
 package rendezvous
 
 import (
-	"bytes"
 	"strings"
 	"testing"
 
-	"keel/internal/greeting"
+	"keel/internal/meet"
 	"keel/internal/wire"
-	"keel/ncclnet"
 )
 
 func FuzzMessages(f *testing.F) {
-	longest := strings.Repeat("x", wire.MaxText)
-	f.Add(greeting.Bytes(&Ticket{Rank: 1, Size: 2, Wanted: []uint32{0}, Failure: "none"}))
-	f.Add(greeting.Bytes(&reply{handles: make([]ncclnet.Handle, MaxWanted), failure: longest}))
+	f.Add(wire.Encode(&Ticket{Wanted: make([]uint32, MaxWanted), Failure: strings.Repeat("x", wire.MaxText)}))
+	f.Add(wire.Encode(new(make(handles, MaxWanted))))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		for _, pair := range [][2]wire.Message{{new(Ticket), new(Ticket)}, {new(reply), new(reply)}} {
-			if greeting.Read(bytes.NewReader(b), pair[0]) != nil {
+		for _, pair := range [][2]wire.Message{{new(Ticket), new(Ticket)}, {new(handles), new(handles)}} {
+			if wire.Decode(b, pair[0]) != nil {
 				continue
 			}
-			if err := greeting.Read(bytes.NewReader(greeting.Bytes(pair[0])), pair[1]); err != nil {
-				t.Errorf("%T was read but cannot be passed on: %v", pair[0], err)
+			again := wire.Encode(pair[0])
+			if err := wire.Decode(again, pair[1]); err != nil || len(again) > meet.MaxPayload {
+				t.Errorf("%T was read but its %d bytes cannot be passed on: %v", pair[0], len(again), err)
 			}
 		}
 	})

@@ -1,36 +1,28 @@
-// Package rendezvous is how the ranks of a job first find each other.
+// Package rendezvous is how the ranks of a group first get each other's handles.
 //
-//  1. Rank 0 listens at an address that all ranks know (root.go).
-//  2. Each other rank dials until it is there, and sends a ticket with its handle (join.go).
-//  3. Rank 0 admits or refuses it at once.
-//  4. When all have come, rank 0 tells each the handles that it has asked for, and stops listening.
-//
-// A rank asks only for those that it will dial, so rank 0 sends N log N handles in all, and not N².
+// Each brings a ticket to rank 0, by package meet. When all have come, rank 0 tells each the handles
+// that it has asked for. A rank asks only for those that it will dial, so rank 0 sends N log N in all, and not N².
 package rendezvous
 
 import (
+	"cmp"
 	"context"
-	"crypto/sha256"
+	"errors"
 	"fmt"
+	"slices"
 
+	"keel/gin/internal/engine"
 	"keel/internal/errs"
-	"keel/internal/ledger"
+	"keel/internal/meet"
 	"keel/internal/wire"
 	"keel/ncclnet"
 )
 
-const (
-	// MaxWanted is how many handles a rank may ask for.
-	MaxWanted = 20
-	// MaxRanks is the largest group that needs no more than that.
-	MaxRanks = 1 << MaxWanted
-)
+// MaxWanted is how many handles a rank may ask for. A group of [meet.MaxRanks] needs that many.
+const MaxWanted = 20
 
 // Ticket is what a rank brings to the rendezvous.
 type Ticket struct {
-	// Job is a digest of the job's name, which strangers do not know.
-	Job        [sha256.Size]byte
-	Rank, Size uint32
 	// Wanted is the ranks whose handles it needs.
 	Wanted []uint32
 	Handle ncclnet.Handle
@@ -40,55 +32,99 @@ type Ticket struct {
 
 // Code implements [wire.Message].
 func (t *Ticket) Code(c *wire.Coder) {
-	c.Array(t.Job[:])
-	wire.Int(c, &t.Rank, &t.Size)
 	wire.List(c, &t.Wanted, MaxWanted, func(rank *uint32, c *wire.Coder) { wire.Int(c, rank) })
 	c.Array(t.Handle[:])
 	c.Text(&t.Failure)
 }
 
-// reply is rank 0's answer to a ticket. An empty one admits the rank, and is followed by the outcome.
-type reply struct {
-	handles []ncclnet.Handle
-	class   errs.Class
-	failure string
+// handles is rank 0's answer to a ticket.
+type handles []ncclnet.Handle
+
+func (h *handles) Code(c *wire.Coder) {
+	wire.List(c, (*[]ncclnet.Handle)(h), MaxWanted, func(one *ncclnet.Handle, c *wire.Coder) { c.Array(one[:]) })
 }
 
-func refusal(err error) *reply { return &reply{class: errs.ClassOf(err), failure: err.Error()} }
-
-func (r *reply) Code(c *wire.Coder) {
-	wire.List(c, &r.handles, MaxWanted, func(h *ncclnet.Handle, c *wire.Coder) { c.Array(h[:]) })
-	wire.Int(c, &r.class)
-	c.Text(&r.failure)
-}
-
-// err returns the failure that the reply reports, if any.
-func (r *reply) err() error {
-	switch r.class {
-	case errs.None:
-		return nil
-	case errs.Usage:
-		return errs.Usage.Errorf("%s", r.failure)
+// Meet waits for all ranks, and returns the handles that this one wants, in that order.
+func Meet(ctx context.Context, m *meet.Meeting, mine *Ticket) ([]ncclnet.Handle, error) {
+	play := attend
+	if m.Rank == 0 {
+		play = serve
 	}
-	return errs.Remote.Errorf("rank 0 reports: %s", r.failure)
+	wanted, err := play(ctx, m, mine)
+	if absent, ok := errors.AsType[*meet.AbsentError](err); ok {
+		err = &engine.RankError{Rank: absent.Ranks[0], Err: err}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("meeting at %s: %w", m.Place, err)
+	}
+	return wanted, nil
 }
 
-// Meet waits for all ranks at a host and port, and returns the handles that this one wants, in that order.
-func Meet(ctx context.Context, l *ledger.Ledger, address string, mine *Ticket) (handles []ncclnet.Handle, err error) {
-	if mine.Size == 1 {
-		return nil, nil
-	}
-	dial, listen, err := resolve(ctx, address)
+func attend(ctx context.Context, m *meet.Meeting, mine *Ticket) (handles, error) {
+	c, payload, err := m.Attend(ctx, wire.Encode(mine))
 	if err != nil {
 		return nil, err
 	}
-	if mine.Rank == 0 {
-		handles, err = serve(ctx, l, listen, mine)
-	} else {
-		handles, err = join(ctx, l, dial, mine)
+	var wanted handles
+	if wire.Decode(payload, &wanted) != nil || len(wanted) != len(mine.Wanted) {
+		err = errs.Remote.Errorf("rank 0 has not sent the %d handles that were asked for", len(mine.Wanted))
 	}
+	return wanted, errs.Join(err, c.Close())
+}
+
+// serve collects the tickets, and tells every rank that came how it ended.
+func serve(ctx context.Context, m *meet.Meeting, mine *Ticket) (handles, error) {
+	root, err := m.Open(ctx, meet.Policy{Strict: true})
 	if err != nil {
-		return nil, fmt.Errorf("meeting at %s: %w", address, err)
+		return nil, err
 	}
-	return handles, nil
+	guests, err := root.Wait(ctx)
+	// A rank that has its answer may come to the job's next meeting at once.
+	root.Close()
+	tickets, failure := readTickets(m.Size, mine, guests)
+	outcome := errs.Join(failure, err)
+
+	var unsent error
+	for _, g := range guests {
+		var wanted handles
+		if outcome == nil {
+			wanted = handlesFor(tickets[g.Rank], tickets)
+		}
+		unsent = cmp.Or(unsent, g.Tell(wire.Encode(&wanted), outcome))
+		_ = g.Conn.Close() // all that was sent on it still arrives
+	}
+	if unsent != nil {
+		outcome = errs.Join(outcome, &engine.RankError{Rank: 0, Err: unsent})
+	}
+	if outcome != nil {
+		return nil, outcome
+	}
+	return handlesFor(mine, tickets), nil
+}
+
+// readTickets returns them by rank, or the failure of the first rank that has come without a handle.
+func readTickets(size int, mine *Ticket, guests []*meet.Guest) ([]*Ticket, error) {
+	tickets := make([]*Ticket, size)
+	tickets[0] = mine
+	outside := func(rank uint32) bool { return int(rank) >= size }
+	for _, g := range guests {
+		t := new(Ticket)
+		if wire.Decode(g.Payload, t) != nil || slices.ContainsFunc(t.Wanted, outside) {
+			t.Failure = "its ticket is damaged"
+		}
+		tickets[g.Rank] = t
+	}
+	for rank, t := range tickets {
+		if t != nil && t.Failure != "" {
+			return nil, &engine.RankError{Rank: rank, Err: errs.Remote.Errorf("%s", t.Failure)}
+		}
+	}
+	return tickets, nil
+}
+
+func handlesFor(t *Ticket, tickets []*Ticket) (wanted handles) {
+	for _, rank := range t.Wanted {
+		wanted = append(wanted, tickets[rank].Handle)
+	}
+	return wanted
 }

@@ -80,7 +80,7 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 	}
 	sweep := func(ctx context.Context, g *gin.Group) error { return c.sweep(ctx, g, config, out) }
 	if local == 0 {
-		return job.Launched(ctx, config, out, job.Patience, sweep)
+		return job.Launched(ctx, config, sweep)
 	}
 	if cpus := runtime.GOMAXPROCS(0); local > cpus {
 		out.Warnf("%d ranks share %s, so the times include waiting for one", local, ui.Count(cpus, "CPU"))

@@ -3,16 +3,15 @@ package doctor
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"time"
 
 	"keel/cmd/keel/internal/confer"
-	"keel/cmd/keel/internal/job"
 	"keel/cmd/keel/internal/ui"
-	"keel/gin"
-	"keel/internal/clock"
+	"keel/internal/meet"
 	"keel/internal/task"
 	"keel/ncclnet"
 )
@@ -25,9 +24,6 @@ import (
 //  4. Where a rail fails, a host looks for swapped cables.
 //  5. Some of the paths that work are timed (rate.go).
 //  6. Rank 0 prints the report, and tells the others the verdict.
-
-// lull is how long the hosts wait for a missing one once most have come, unless --wait is given.
-const lull = 30 * time.Second
 
 // path is the way from one host to another on a rail. The hosts are named by rank.
 type path struct {
@@ -58,9 +54,9 @@ type cluster struct {
 }
 
 // lead examines the cluster, and prints the report.
-func (c *Command) lead(ctx context.Context, leader *confer.Leader[request, reply], config gin.Config, rs *rails, h *host, out *ui.Output) error {
+func (c *Command) lead(ctx context.Context, leader *confer.Leader[request, reply], size int, rs *rails, h *host, out *ui.Output) error {
 	cl := &cluster{command: c, leader: leader, rails: rs, out: out, byRank: map[int]*host{0: h}, handles: map[int][]*ncclnet.Handle{}}
-	cl.awaitHosts(ctx, config)
+	cl.awaitHosts(ctx, size)
 	cl.describe(ctx)
 	alignRails(cl.hosts)
 	cl.tryPaths(ctx)
@@ -74,47 +70,19 @@ func (c *Command) lead(ctx context.Context, leader *confer.Leader[request, reply
 	}
 	// A launcher kills the job at the first failed rank, so none learns the verdict before all is printed.
 	err := c.conclude(out, newReport(cl.hosts, cl.paths, cl.findings))
-	telling, cancel := task.Timeout(ctx, job.Patience, context.DeadlineExceeded)
+	telling, cancel := task.Timeout(ctx, margin, context.DeadlineExceeded)
 	defer cancel()
 	leader.Ask(telling, func(int) request { return request{OK: new(err == nil)} })
 	return err
 }
 
-func (cl *cluster) awaitHosts(ctx context.Context, config gin.Config) {
-	c := cl.command
-	cl.out.Progressf("waiting for %s", ui.Count(config.Size-1, "other host"))
-	notice := clock.AfterFunc(min(job.Patience, c.wait()/2), func() {
-		cl.out.Warnf("rank 0 is still waiting for all %d ranks to meet at %s; missing: %s", config.Size, config.Rendezvous, someRanks(cl.leader.Absent()))
-	})
-	defer notice.Stop()
-	ctx, cancel := c.waitContext(ctx, 0)
+func (cl *cluster) awaitHosts(ctx context.Context, size int) {
+	cl.out.Progressf("waiting for %s", ui.Count(size-1, "other host"))
+	ctx, cancel := cl.command.waitContext(ctx, 0)
 	defer cancel()
-	var cause error
-	for absent := cl.leader.Absent(); len(absent) > 0 && cause == nil; absent = cl.leader.Absent() {
-		var quiet <-chan time.Time
-		if c.Wait == nil && len(absent) <= config.Size/2 {
-			quiet = time.After(lull)
-		}
-		select {
-		case <-cl.leader.Arrived:
-		case <-quiet:
-			cause = fmt.Errorf("no host has come for %s", lull)
-		case <-ctx.Done():
-			cause = context.Cause(ctx)
-		}
+	if absent, ok := errors.AsType[*meet.AbsentError](cl.leader.Await(ctx)); ok {
+		cl.findings.addf(fault, "cluster", cannotConfer, "%s of %d could not confer, and went unchecked: %v", ui.Count(len(absent.Ranks), "host"), size, absent)
 	}
-	if absent := cl.leader.Absent(); len(absent) > 0 {
-		cl.findings.addf(fault, "cluster", cannotConfer, "%s of %d could not confer, and went unchecked: %v, and %s had not reached %s",
-			ui.Count(len(absent), "host"), config.Size, cause, someRanks(absent), config.Rendezvous)
-	}
-}
-
-func someRanks(ranks []int) string {
-	var names []string
-	for _, rank := range ranks {
-		names = append(names, fmt.Sprint("rank ", rank))
-	}
-	return some(names)
 }
 
 // ask has every host, this one too, carry out its request. work is the longest that a host's part can take.

@@ -7,18 +7,25 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"time"
 
 	"keel/cmd/keel/internal/conf"
 	"keel/cmd/keel/internal/confer"
 	"keel/cmd/keel/internal/ui"
-	"keel/gin"
+	"keel/internal/launcher"
+	"keel/internal/logging"
+	"keel/internal/meet"
 	"keel/internal/settings"
 	"keel/internal/task"
 )
 
 const (
-	defaultWait  = 5 * time.Minute
+	defaultWait = 5 * time.Minute
+	defaultLull = 30 * time.Second
+	// margin is how long a message between hosts may take, beyond the work that it waits for.
+	margin = 10 * time.Second
+
 	cannotConfer = "Start keel doctor on every host, and see that each reaches the rendezvous by TCP; KEEL_RENDEZVOUS moves it. --wait waits longer, and --local checks this host alone."
 )
 
@@ -39,17 +46,28 @@ func (c *Command) wait() time.Duration {
 	return *c.Wait
 }
 
+// lull returns how long the hosts wait for a missing one once most have come, or 0 for all of --wait.
+func (c *Command) lull() time.Duration {
+	if c.Wait == nil {
+		return defaultLull
+	}
+	return 0
+}
+
 // waitContext bounds a wait for other hosts, who have some work to do first.
 func (c *Command) waitContext(ctx context.Context, work time.Duration) (context.Context, context.CancelFunc) {
-	return task.Timeout(ctx, c.wait()+work, fmt.Errorf("--wait (%s) ran out", c.wait()))
+	return task.Timeout(ctx, c.wait()+work, c.expired())
 }
+
+func (c *Command) expired() error { return fmt.Errorf("--wait (%s) ran out", c.wait()) }
 
 // Help is the long description.
 func (*Command) Help() string {
 	return `Run it with the job's environment and limits. For several hosts, start one on each:
 
     srun --ntasks-per-node 1 keel doctor
-    mpirun -N 1 -x KEEL_RENDEZVOUS=node0:29600 keel doctor
+    mpirun -N 1 -x KEEL_RENDEZVOUS=node0:29600 keel doctor         # Open MPI
+    mpirun -ppn 1 -hosts node0,node1 keel doctor                   # MPICH, Intel MPI
     RANK=0 WORLD_SIZE=2 KEEL_RENDEZVOUS=node0:29600 keel doctor    # and RANK=1 on the other`
 }
 
@@ -76,24 +94,28 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 		return err
 	}
 
-	config, err := gin.ConfigFromEnv()
-	if c.Local || errors.Is(err, gin.ErrNoLauncher) || err == nil && config.Size == 1 {
+	job, err := launcher.Find(os.Getenv)
+	if c.Local || errors.Is(err, launcher.ErrNone) || err == nil && job.Size == 1 {
 		return c.conclude(out, localReport(h))
 	}
 	if err != nil {
 		h.Findings.adopt(fault, "cluster", err.Error(), "Correct the launcher's variables, or give --local to check this host alone.")
 		return c.conclude(out, localReport(h))
 	}
-	h.Rank = config.Rank
-	if config.Rank == 0 {
-		leader, err := confer.Lead[request, reply](ctx, config)
-		if err != nil {
-			return c.concludeAlone(out, h, err)
+	h.Rank = job.Rank
+	var ok bool
+	m, err := c.locate(ctx, &job, env, out)
+	switch {
+	case err != nil:
+	case job.Rank != 0:
+		ok, err = c.follow(ctx, m, rails, h)
+	default:
+		var leader *confer.Leader[request, reply]
+		if leader, err = confer.Lead[request, reply](ctx, m, c.lull()); err == nil {
+			defer leader.Close()
+			return c.lead(ctx, leader, job.Size, rails, h, out)
 		}
-		defer leader.Close()
-		return c.lead(ctx, leader, config, rails, h, out)
 	}
-	ok, err := c.follow(ctx, config, rails, h, out)
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -103,6 +125,20 @@ func (c *Command) Run(ctx context.Context, out *ui.Output) error {
 		return ui.ErrReported
 	}
 	return nil
+}
+
+// locate returns the meeting at which the hosts confer.
+func (c *Command) locate(ctx context.Context, job *launcher.Job, env settings.Env, out *ui.Output) (*meet.Meeting, error) {
+	m := &meet.Meeting{Job: job.ID, Purpose: confer.Purpose, Rank: job.Rank, Size: job.Size, Limit: c.wait(), Expired: c.expired()}
+	m.Log = func(level logging.Level, line string) {
+		if level == logging.Warn {
+			out.Warnf("%s", line)
+		}
+	}
+	s, _ := settings.Parse(env) // its problems are among the findings
+	ctx, cancel := c.waitContext(ctx, 0)
+	defer cancel()
+	return m, job.Locate(ctx, m, &s.Socket)
 }
 
 // concludeAlone prints what a host has found that could not confer with the others.

@@ -7,10 +7,7 @@ import (
 	"time"
 
 	"keel/cmd/keel/internal/confer"
-	"keel/cmd/keel/internal/job"
-	"keel/cmd/keel/internal/ui"
-	"keel/gin"
-	"keel/internal/clock"
+	"keel/internal/meet"
 	"keel/internal/task"
 	"keel/ncclnet"
 )
@@ -84,25 +81,18 @@ func (rs *rails) carryOut(ctx context.Context, h *host, r request) reply {
 }
 
 // follow does what rank 0 asks, and returns its verdict.
-func (c *Command) follow(ctx context.Context, config gin.Config, rs *rails, h *host, out *ui.Output) (ok bool, err error) {
-	notice := clock.AfterFunc(min(job.Patience, c.wait()/2), func() {
-		// A large job need not say it a thousand times.
-		if config.Rank == 1 {
-			out.Warnf("rank 1 is still waiting for all %d ranks to meet at %s", config.Size, config.Rendezvous)
-		}
-	})
-	joining, cancel := c.waitContext(ctx, 0)
-	f, err := confer.Join[request, reply](joining, config)
+func (c *Command) follow(ctx context.Context, m *meet.Meeting, rs *rails, h *host) (ok bool, err error) {
+	// Rank 0 may come at the end of this host's wait, and then has a wait of its own for the others.
+	joining, cancel := c.waitContext(ctx, c.wait()+margin)
+	f, err := confer.Join[request, reply](joining, m)
 	cancel()
-	notice.Stop()
 	if err != nil {
 		return false, err
 	}
 	defer f.Close()
-	// Rank 0 began to wait before this host came, and gives up on the others before this one gives up on it.
 	limit := c.wait()
 	for {
-		waiting, cancel := task.Timeout(ctx, limit+job.Patience, fmt.Errorf("no word for %s", limit+job.Patience))
+		waiting, cancel := task.Timeout(ctx, limit+margin, fmt.Errorf("no word for %s", limit+margin))
 		r, err := f.Next(waiting)
 		cancel()
 		if err != nil {

@@ -5,11 +5,8 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"time"
 
-	"keel/cmd/keel/internal/ui"
 	"keel/gin"
-	"keel/internal/clock"
 	"keel/internal/errs"
 	"keel/internal/undo"
 	"keel/ncclnet"
@@ -18,19 +15,9 @@ import (
 // Func is the work of one rank.
 type Func func(context.Context, *gin.Group) error
 
-// Patience is how long the ranks of a sound job take to meet, at most.
-const Patience = 10 * time.Second
-
-// Launched runs f as the one rank that c describes. If the ranks have not met after patience, it says so.
-func Launched(ctx context.Context, c gin.Config, out *ui.Output, patience time.Duration, f Func) error {
-	notice := clock.AfterFunc(patience, func() {
-		// A large job need not say it a thousand times, but rank 0 may be the one that is missing.
-		if c.Rank <= 1 {
-			out.Warnf("rank %d is still waiting for all %d ranks to meet at %s", c.Rank, c.Size, c.Rendezvous)
-		}
-	})
+// Launched runs f as the one rank that c describes.
+func Launched(ctx context.Context, c gin.Config, f Func) error {
 	g, err := gin.Join(ctx, c)
-	notice.Stop()
 	if err != nil {
 		return err
 	}

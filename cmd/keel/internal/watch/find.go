@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"keel/internal/identity"
+	"keel/internal/launcher"
 	"keel/internal/stat"
 )
 
@@ -135,5 +136,5 @@ func rankOf(proc procfs.FS, pid int) int {
 	if p, err := proc.Proc(pid); err == nil {
 		environ, _ = p.Environ() // the rank is only a label
 	}
-	return identity.RankIn(environ)
+	return launcher.RankIn(environ)
 }
