@@ -4,6 +4,7 @@ package verbs
 import "C"
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -77,18 +78,33 @@ func (d *Device) foreign(port Port, index int) bool {
 	return port.Link == Ethernet && errors.Is(err, unix.EINVAL)
 }
 
-// GIDs reads the entries of a port's table that this process can use.
+// UnreadGIDsError says which entries of a table could not be read.
+type UnreadGIDsError struct {
+	Indices []int // rising
+	// Err is the failure of the first.
+	Err error
+}
+
+func (e *UnreadGIDsError) Error() string { return fmt.Sprintf("GID %d: %v", e.Indices[0], e.Err) }
+func (e *UnreadGIDsError) Unwrap() error { return e.Err }
+
+// GIDs reads the entries of a port's table that this process can use. With an
+// [UnreadGIDsError] it still returns the others.
 func (d *Device) GIDs(port Port) ([]GID, error) {
 	var table []GID
+	var unread UnreadGIDsError
 	// An address handle has 8 bits for the index.
 	for index := range min(port.gids, 256) {
 		g, ok, err := d.GID(port, index)
 		if err != nil {
-			return nil, err
-		}
-		if ok && !d.foreign(port, index) {
+			unread.Indices = append(unread.Indices, index)
+			unread.Err = cmp.Or(unread.Err, err)
+		} else if ok && !d.foreign(port, index) {
 			table = append(table, g)
 		}
+	}
+	if unread.Err != nil {
+		return table, &unread
 	}
 	return table, nil
 }

@@ -72,7 +72,8 @@ func Reopen(earlier Inventory, env settings.Env, l *ledger.Ledger, log logging.F
 	in.Memory = mem.NewRegistry(l, s.IB.RelaxedOrdering != 0)
 	defer in.undo.OnError(&err)
 	if s.AllowsVerbs() {
-		f := fabric.Open(s, l, log)
+		f := fabric.Open(s, l, log, earlier.portsFor(s))
+		in.Inventory.keepPorts(s, f.Inventory)
 		logEach(log.Warnf, f.Surprises)
 		logEach(log.Infof, f.Remarks)
 		if err := in.consider(f); err != nil {

@@ -1,6 +1,9 @@
 package core
 
 import (
+	"net/netip"
+
+	"keel/internal/fabric"
 	"keel/internal/logging"
 	"keel/internal/settings"
 	"keel/internal/sock"
@@ -14,6 +17,8 @@ import (
 type Inventory struct {
 	interfaceRule interfaceRule
 	interfaces    []sock.Interface
+	portRule      portRule
+	ports         fabric.Inventory
 }
 
 // interfaceRule is the settings that choose interfaces.
@@ -42,4 +47,34 @@ func (v *Inventory) listInterfaces(s *settings.Settings, log logging.Func) ([]so
 	logEach(log.Warnf, list.Warnings)
 	logEach(log.Infof, list.Remarks)
 	return list.All, err
+}
+
+// portRule is the settings that choose ports and their GIDs.
+type portRule struct {
+	transport                    settings.Transport
+	names, sysfs                 string
+	gidIndex, flidIndex, version int
+	family                       settings.Family
+	addresses                    netip.Prefix
+}
+
+func portRuleOf(s *settings.Settings) portRule {
+	ib := &s.IB
+	return portRule{
+		transport: s.Transport, names: ib.HCA.Text, sysfs: s.Sysfs,
+		gidIndex: ib.GIDIndex, flidIndex: ib.FLIDIndex, version: ib.RoCEVersion, family: ib.Family, addresses: ib.Range,
+	}
+}
+
+func (v *Inventory) keepPorts(s *settings.Settings, ports fabric.Inventory) {
+	v.portRule = portRuleOf(s)
+	v.ports = ports
+}
+
+// portsFor returns nil if the ports are to be chosen anew.
+func (v *Inventory) portsFor(s *settings.Settings) fabric.Inventory {
+	if v.portRule != portRuleOf(s) {
+		return nil
+	}
+	return v.ports
 }

@@ -65,6 +65,8 @@ type Fabric struct {
 	// Remarks and Surprises concern NCCL_IB_HCA. Only the latter deserve a warning.
 	Remarks   []string
 	Surprises []string
+	// Inventory is for a later [Open].
+	Inventory Inventory
 	// Patrol looks for stalled connections.
 	Patrol *Patrol
 
@@ -75,6 +77,7 @@ type Fabric struct {
 	undo     undo.Stack
 	warned   sync.Map
 	loans    loans
+	earlier  Inventory
 	dormant  []*NIC // the ports that were down at the start
 
 	mu       sync.Mutex
@@ -82,9 +85,10 @@ type Fabric struct {
 	lastLeft map[FarEnd]time.Time // when a connection last moved away from it
 }
 
-// Open finds the usable ports. There may be none.
-func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func) *Fabric {
+// Open finds the usable ports. There may be none. earlier may be nil.
+func Open(s *settings.Settings, l *ledger.Ledger, log logging.Func, earlier Inventory) *Fabric {
 	f := &Fabric{settings: s, ledger: l, log: log, watchers: map[*Watch]struct{}{}, lastLeft: map[FarEnd]time.Time{}}
+	f.earlier, f.Inventory = earlier, Inventory{}
 	f.Patrol = newPatrol(s.StallTimeout)
 	f.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
 	_ = verbs.Load(s.IB.Library) // OpenDevices returns the same error

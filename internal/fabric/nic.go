@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -74,6 +73,7 @@ func (f *Fabric) newNIC(d *verbs.Device, port int, term settings.Term) (*NIC, er
 	n.PCIPath = mergedPath(n.realPath, f.settings.IB.MergeVFs)
 	n.cpu = cpuOf(n.realPath)
 	n.neighbours.init()
+	n.chosen = f.earlier[n.Name].address.GID
 	var err error
 	n.Port, err = n.lookUp()
 	if n.Port.Active && f.settings.IB.QuerySpeed {
@@ -82,26 +82,10 @@ func (f *Fabric) newNIC(d *verbs.Device, port int, term settings.Term) (*NIC, er
 	if err == nil {
 		n.FirstAddress = *n.address.Load()
 	}
-	return n, err
+	return n, n.recall(err)
 }
 
 func reliable(link verbs.LinkLayer) bool { return link == verbs.InfiniBand || link == verbs.Ethernet }
-
-// chooseGID takes what NCCL takes: the first entry of the wanted family and range, and if
-// possible version. Without one NCCL stays on a link-local entry, which routers do not
-// forward, and Keel takes the next best.
-func chooseGID(ib *settings.IB, link verbs.LinkLayer, table []verbs.GID) (verbs.GID, error) {
-	policy := verbs.GIDPolicy{Index: ib.GIDIndex, FLIDIndex: ib.FLIDIndex, IPv6: ib.Family == settings.IPv6, Range: ib.Range, Version: ib.RoCEVersion}
-	wanted := slices.DeleteFunc(slices.Clone(table), func(g verbs.GID) bool {
-		ip := g.IP()
-		return ip.Is6() != policy.IPv6 || ip.Is6() && ip.IsLinkLocalUnicast() || ib.Range.IsValid() && !ib.Range.Contains(ip)
-	})
-	if link != verbs.Ethernet || ib.GIDIndex != settings.Unset || len(wanted) == 0 {
-		return policy.Choose(link, table)
-	}
-	ofVersion := slices.IndexFunc(wanted, func(g verbs.GID) bool { return g.Version == policy.Version })
-	return wanted[max(ofVersion, 0)], nil
-}
 
 // lookUp asks the port for its state, and sets n.address. It needs n.mu.
 func (n *NIC) lookUp() (port verbs.Port, err error) {
@@ -118,7 +102,7 @@ func (n *NIC) lookUp() (port verbs.Port, err error) {
 	if !reliable(port.Link) {
 		return port, errors.New("it is neither InfiniBand nor RoCE")
 	}
-	gid, err := n.findGID(port)
+	gid, stock, err := n.findGIDs(port)
 	if err != nil {
 		return port, err
 	}
@@ -131,37 +115,10 @@ func (n *NIC) lookUp() (port verbs.Port, err error) {
 		}
 	}
 	address = &Address{
-		Name: n.Name, Link: port.Link, LID: port.LID, GID: gid, MTU: uint16(port.MTU),
+		Name: n.Name, Link: port.Link, LID: port.LID, GID: gid, Stock: stock, MTU: uint16(port.MTU),
 		Reads: uint8(max(n.Device.MaxReads, 1)), NeedsGRH: port.NeedsGRH, MaxMessage: cmp.Or(port.MaxMessage, unknownMaxMessage),
 	}
 	return port, nil
-}
-
-// findGID returns the entry to use. It needs n.mu.
-func (n *NIC) findGID(port verbs.Port) (verbs.GID, error) {
-	table, err := n.Device.GIDs(port)
-	if err != nil {
-		return verbs.GID{}, err
-	}
-	// After a flap the address that was chosen may be back under another index.
-	for _, g := range table {
-		if g.Raw == n.chosen.Raw && g.Version == n.chosen.Version {
-			return g, nil
-		}
-	}
-	gid, err := chooseGID(&n.fabric.settings.IB, port.Link, table)
-	routable := func(g verbs.GID) bool { return !g.IP().IsLinkLocalUnicast() }
-	first := n.chosen == verbs.GID{}
-	switch {
-	case first || err == nil && routable(gid) && !routable(n.chosen):
-		n.chosen = gid
-	case err != nil:
-		// A link comes up before its addresses are configured again.
-		err = fmt.Errorf("%w: %w", errAddressGone, err)
-	case routable(n.chosen) && !routable(gid):
-		err = fmt.Errorf("%w %s", errAddressGone, n.chosen.IP())
-	}
-	return gid, err
 }
 
 // Address returns the port's present address, or why it cannot be used now.
@@ -205,7 +162,7 @@ func (n *NIC) refresh() (Address, error) {
 // Has reports whether the port is up and has the address a, as far as events tell. It never waits.
 func (n *NIC) Has(a Address) bool {
 	known := n.address.Load()
-	return !n.Dead() && known != nil && *known == a
+	return !n.Dead() && known != nil && known.Is(a)
 }
 
 // setDown needs n.mu.

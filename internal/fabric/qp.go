@@ -134,6 +134,7 @@ func IsUnresolved(err error) bool { return errors.Is(err, errUnresolved) }
 // that answers connects before it replies, and the other on the reply.
 func (q *QP) Connect(ctx context.Context, local, remote Address, peer Endpoint, class Class) error {
 	f := q.NIC.fabric
+	local, remote = Agree(local, remote)
 	if local.MTU != remote.MTU {
 		key := fmt.Sprint("mtu ", min(local.MTU, remote.MTU), max(local.MTU, remote.MTU))
 		f.warnOnce(key, "%s has an MTU of %d but a peer's %s has %d; such connections use the smaller", local.Name, local.MTU, remote.Name, remote.MTU)

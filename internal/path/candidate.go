@@ -53,11 +53,16 @@ type Candidate struct {
 	home bool
 }
 
-type candidateID struct{ local, remote uint8 }
+type candidateID struct {
+	local, remote uint8
+	onStock       bool
+}
 
-func (c Candidate) id() candidateID { return candidateID{c.Local.NIC, c.Remote.NIC} }
+func (c Candidate) id() candidateID {
+	return candidateID{c.Local.NIC, c.Remote.NIC, c.Local.Address.OnStock}
+}
 
-// Is reports whether two candidates have the same NICs.
+// Is reports whether two candidates have the same NICs, and ask for the same GIDs.
 func (c Candidate) Is(other Candidate) bool { return c.id() == other.id() }
 
 // obstacle returns why the candidate need not be tried, or nil.
@@ -92,7 +97,14 @@ func choose(local, remote []Port) choice {
 }
 
 // alternatives returns the candidates that are not at home, those with the nearest NICs first.
+// Before them come the same NICs with the GIDs that NCCL would use, if those are others.
 func alternatives(home []Candidate, local, remote []Port) (others []Candidate) {
+	for _, c := range home {
+		if fabric.HaveSecondGIDs(c.Local.Address, c.Remote.Address) {
+			c.Local.Address.OnStock = true
+			others = append(others, Candidate{Local: c.Local, Remote: c.Remote})
+		}
+	}
 	cost := map[candidateID]int{}
 	localMembers, remoteMembers := countMembers(local), countMembers(remote)
 	for i, l := range local {

@@ -88,7 +88,9 @@ func (p *Pair) IsLoopback(qpNumber uint32) bool {
 }
 
 // candidate identifies the pair at the leader.
-func (p *Pair) candidate() candidateID { return candidateID{uint8(p.NIC.Index), p.followerNIC} }
+func (p *Pair) candidate() candidateID {
+	return candidateID{uint8(p.NIC.Index), p.followerNIC, p.Address.OnStock}
+}
 
 // Outdated reports whether the pair's port is down or has another address now.
 func (p *Pair) Outdated() bool { return !p.NIC.Has(p.Address) }
@@ -103,7 +105,8 @@ func (p *Pair) Describe(qpNumber uint32) string {
 		return fmt.Sprintf("%s QP %d, which is looped to itself", p.Address, qpNumber)
 	}
 	qp := p.Lanes[max(p.lane(qpNumber), 0)].QP
-	return fmt.Sprintf("%s QP %d to the peer's %s QP %d", p.Address, qp.Number, p.PeerAddress, qp.Remote.QP)
+	local, remote := fabric.Agree(p.Address, p.PeerAddress)
+	return fmt.Sprintf("%s QP %d to the peer's %s QP %d", local, qp.Number, remote, qp.Remote.QP)
 }
 
 // Path is some pairs, with equally many lanes. In a trial, nil stands for one that could not be built.

@@ -116,7 +116,7 @@ func (l *Leader) pairOf(c Candidate) *Pair {
 }
 
 func changed(before, now fabric.Address) error {
-	if before == now {
+	if before.Is(now) {
 		return nil
 	}
 	return fmt.Errorf("%s MTU %d has become %s MTU %d", before, before.MTU, now, now.MTU)

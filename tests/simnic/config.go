@@ -100,6 +100,9 @@ type Port struct {
 	Network int
 	// Routed drops what is sent from a RoCE v1 or link-local GID.
 	Routed bool
+	// NoRouter lets only those addresses resolve that are in the source GID's subnet, a /24 or /64.
+	// It needs [Config.ResolveTimeout].
+	NoRouter bool
 }
 
 // GID is an entry of a port's table. The zero GID is a hole.
@@ -261,7 +264,7 @@ func (p Port) toC() (C.struct_simnic_port, error) {
 		return C.struct_simnic_port{}, fmt.Errorf("no port has %d Mbit/s and %d GIDs", p.Speed, len(p.GIDs))
 	}
 	port := C.struct_simnic_port{
-		infiniband: C.bool(p.InfiniBand), other_link: C.bool(p.OtherLink), down: C.bool(p.Down), needs_grh: C.bool(p.NeedsGRH), routed: C.bool(p.Routed),
+		infiniband: C.bool(p.InfiniBand), other_link: C.bool(p.OtherLink), down: C.bool(p.Down), needs_grh: C.bool(p.NeedsGRH), routed: C.bool(p.Routed), no_router: C.bool(p.NoRouter),
 		lid: C.uint16_t(p.LID), width: C.uint8_t(link.width), speed: C.uint32_t(link.lane), network: C.int(p.Network),
 		mtu: C.uint32_t(cmp.Or(p.MTU, 4096)), max_message: C.uint32_t(p.MaxMessage),
 		foreign_gids: C.uint8_t(p.ForeignGIDs), effective_speed: C.uint16_t(p.EffectiveSpeed / 100),

@@ -46,7 +46,7 @@ struct simnic_gid {
 };
 
 struct simnic_port {
-  bool infiniband, other_link, down, needs_grh, routed;
+  bool infiniband, other_link, down, needs_grh, routed, no_router;
   uint8_t foreign_gids; // how many entries, from 0 on, belong to another network namespace
   uint16_t lid;
   uint8_t width;  // as in ibv_port_attr

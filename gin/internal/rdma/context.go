@@ -243,7 +243,8 @@ func (ln *lane) maxMessage() uint32 {
 }
 
 func (ln *lane) String() string {
-	return fmt.Sprintf("%s QP %d to rank %d's %s QP %d", ln.near.Port.Address, ln.qp.Number, ln.peer, ln.far.Port.Address, ln.far.Endpoint.QP)
+	near, far := fabric.Agree(ln.near.Port.Address, ln.far.Port.Address)
+	return fmt.Sprintf("%s QP %d to rank %d's %s QP %d", near, ln.qp.Number, ln.peer, far, ln.far.Endpoint.QP)
 }
 
 // Route implements [engine.Context].

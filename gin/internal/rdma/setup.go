@@ -237,7 +237,7 @@ func (c *Context) follow(ctx context.Context, position int, wanted uint8) error 
 
 func (c *Context) connect(ctx context.Context, position int) error {
 	a, ln := &c.setUp.attempts[position], &c.lanes[position]
-	near, far := ln.near.Port.Address, ln.far.Port.Address
+	near, far := fabric.Agree(ln.near.Port.Address, ln.far.Port.Address)
 	if err := fabric.Compatible(near, far); err != nil {
 		return err
 	}

@@ -47,6 +47,7 @@ func (l *link) badCompletion(wc verbs.Completion, position int) {
 	}
 	p := l.path[position]
 	flush := p.IsLoopback(wc.QP)
+	l.exhausted = l.exhausted || wc.Status == verbs.RetryExceeded && !flush
 	switch {
 	case l.data.Failed() || l.halted:
 		if flush {

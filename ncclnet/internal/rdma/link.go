@@ -91,6 +91,8 @@ type link struct {
 	fenced bool
 	halted bool       // for good
 	fault  path.Fault // the first of this path
+	// exhausted says that the NIC has run out of retries on this path.
+	exhausted bool
 	// These are as the last probe for the peer's life left them.
 	probesThen int
 	doneThen   uint32

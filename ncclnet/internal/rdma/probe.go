@@ -35,8 +35,10 @@ func (l *link) probePeer(limit int) peer.Probing {
 	switch {
 	case slices.ContainsFunc(l.path, (*path.Pair).Outdated):
 		p.Path = peer.Down
-	case !l.carries():
+	case l.exhausted:
 		p.Path = peer.Broken
+	case !l.carries():
+		p.Path = peer.Fenced
 	case probes.Load() < limit:
 		if l.lanes[0].Post(path.EmptyWrite, probes.ID()) == nil {
 			probes.Add(1)

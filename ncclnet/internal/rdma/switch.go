@@ -107,6 +107,7 @@ func (l *link) attach(next path.Path) {
 	l.loopbacksStopped = false
 	l.fenced = false
 	l.fault = path.Fault{}
+	l.exhausted = false
 
 	// The pairs take turns, so that a run of lanes covers them evenly.
 	var lanes []datapath.Lane

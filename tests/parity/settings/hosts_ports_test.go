@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -105,6 +106,36 @@ func TestHostsWithRDMA(t *testing.T) {
 					}
 				}
 				return worked
+			})
+		})
+	})
+}
+
+// Each of two devices stands for a host. A connection between them must not take one for the other's spare.
+func TestTwoHostsWithRDMA(t *testing.T) {
+	generate(t, 16, func(t *testing.T, d dice) {
+		hardware := simnic.Config{ResolveTimeout: time.Millisecond}
+		noRouter := d.oneIn(2)
+		for host := 1; host <= 2; host++ {
+			local := fmt.Sprint("fe80::", host)
+			table := []simnic.GID{simnic.V1(local), simnic.V2(local)}[:1+d.IntN(2)]
+			if format := pick(d, "", "10.0.0.%d", "10.7.0.%d", "fd00::%d"); format != "" {
+				table = append(table, simnic.V1(fmt.Sprintf(format, host)), simnic.V2(fmt.Sprintf(format, host)))
+			}
+			hardware.Devices = append(hardware.Devices, simnic.Device{Ports: []simnic.Port{{GIDs: table, NoRouter: noRouter}}})
+		}
+		env := []string{"NCCL_IB_MQP_RETRY_CNT=0", "NCCL_IB_ADDR_FAMILY=" + pick(d, "AF_INET", "AF_INET6"), "NCCL_IB_ADDR_RANGE=" + pick(d, "", "192.0.2.0/24")}
+		t.Logf("%q on %+v", env, hardware.Devices)
+		compare(t, func(s *side) {
+			p := s.onHardware(hardware, env)
+			s.step("connection", func() string {
+				plugin, _ := s.openVerbs(p)
+				link := s.Connect(plugin, 0, plugin, 1)
+				used := map[string]bool{}
+				for _, qp := range s.worked(p, func() { link.Prove(message) }) {
+					used[qp.Device] = true
+				}
+				return fmt.Sprint(used)
 			})
 		})
 	})

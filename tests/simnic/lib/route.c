@@ -29,10 +29,16 @@ static bool has_address(const struct port *port, const union ibv_gid *address) {
   return false;
 }
 
+static bool on_one_subnet(const uint8_t *a, const uint8_t *b) {
+  static const uint8_t ipv4[12] = {[10] = 0xff, 0xff};
+  return memcmp(a, b, memcmp(a, ipv4, sizeof ipv4) ? 8 : 15) == 0;
+}
+
 bool resolves(const struct qp *qp, const struct ibv_ah_attr *ah) {
   const struct port *from = qp_port(qp);
   if (from->is.infiniband || has_address(from, &ah->grh.dgid)) return true;
   if (!port_carries(qp->device, from)) return false;
+  if (from->is.no_router && !on_one_subnet(from->is.gids[ah->grh.sgid_index].raw, ah->grh.dgid.raw)) return false;
   const struct fabric *fabric = qp->device->fabric;
   for (const struct device *device = fabric->devices; device < fabric->devices + fabric->is.devices; device++)
     for (const struct port *to = device->ports; to < device->ports + device->is.ports; to++)

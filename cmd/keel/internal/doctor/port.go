@@ -46,7 +46,7 @@ func (h *host) rails() []*port {
 }
 
 func (h *host) checkPorts(s *settings.Settings) {
-	f := fabric.Open(s, nil, nil)
+	f := fabric.Open(s, nil, nil, nil)
 	defer f.Close()
 	var off string
 	if s.IB.Disable {
