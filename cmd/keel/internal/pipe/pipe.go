@@ -112,7 +112,7 @@ func Move(ctx context.Context, transfers ...Transfer) error {
 				return task.Idle, fmt.Errorf("moving data: %w", err)
 			}
 			anyMoved = anyMoved || moved
-			done = done && len(t.Bytes) == 0 && t.finished == t.posted
+			done = done && t.offset >= len(t.Bytes) && t.finished == t.posted
 		}
 		return task.ProgressOf(done, anyMoved), nil
 	})
