@@ -17,12 +17,12 @@ install: $(if $(shell command -v $(firstword $(GO))),all) ## into PREFIX (/usr/l
 	install -D -m 755 $(OUT)/bin/keel '$(DESTDIR)$(BINDIR)/keel'
 	install -D -m 644 $(LIB) '$(DESTDIR)$(LIBDIR)/$(notdir $(LIB))'
 	install -D -m 644 -t '$(DESTDIR)$(DOCDIR)' README.md LICENSE
-	umask 022 && cp -R --no-preserve=mode docs '$(DESTDIR)$(DOCDIR)'
+	umask 022 && cp -R --no-preserve=mode docs deploy '$(DESTDIR)$(DOCDIR)'
 	@[ -n '$(DESTDIR)' ] || [ "$$(id -u)" != 0 ] || PATH=$$PATH:/sbin ldconfig
 
 uninstall: ## the reverse
 	rm -f '$(DESTDIR)$(BINDIR)/keel' '$(DESTDIR)$(LIBDIR)/$(notdir $(LIB))' '$(DESTDIR)$(DOCDIR)/README.md' '$(DESTDIR)$(DOCDIR)/LICENSE'
-	rm -rf '$(DESTDIR)$(DOCDIR)/docs'
+	rm -rf '$(DESTDIR)$(DOCDIR)/docs' '$(DESTDIR)$(DOCDIR)/deploy'
 	-rmdir '$(DESTDIR)$(DOCDIR)'
 
 package: deps ## deb, rpm and tar for glibc 2.28, in build/out/packages
@@ -34,7 +34,7 @@ package: deps ## deb, rpm and tar for glibc 2.28, in build/out/packages
 docs: command ## regenerate docs/settings.md
 	$(OUT)/bin/keel settings --markdown >docs/settings.md
 
-test-tools: deps ## the command under mpirun, and its metrics under promtool
+test-tools: deps ## the command under mpirun, and its metrics, alerts and dashboard under promtool
 	PROMTOOL=$(PROMETHEUS) $(call test_tag,tools)
 
 test-install: package ## the packages, and a clone of HEAD by make and CMake, each installed and run; needs root

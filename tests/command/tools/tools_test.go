@@ -4,8 +4,6 @@
 package tools
 
 import (
-	"cmp"
-	"os"
 	"strings"
 	"testing"
 
@@ -31,19 +29,4 @@ func TestBenchUnderMPIRun(t *testing.T) {
 func TestDoctorUnderMPIRun(t *testing.T) {
 	mpirun(t, "doctor").Exits(0).Says("ok ok ok")
 	mpirun(t, "doctor", "NCCL_KEEL_PEER_TIMEOUT=1").Exits(1).Says("every host:", "1 error,")
-}
-
-func TestMetricsPassPromtool(t *testing.T) {
-	var jobs []*command.Process
-	for _, operation := range []string{"sendrecv", "put"} {
-		jobs = append(jobs, command.New(t, strings.Replace(command.Endless, "sendrecv", operation, 1)).Await(command.Begun))
-	}
-	var metrics *command.Process
-	command.Eventually(t, jobs[1], func() bool {
-		metrics = command.New(t, "stat --prometheus"+command.PIDs(jobs...)).Exits(0)
-		return strings.Contains(metrics.Out.String(), `kind="one-sided"`)
-	})
-	check := command.Program(t, nil, cmp.Or(os.Getenv("PROMTOOL"), "promtool"), "check", "metrics")
-	check.Stdin = strings.NewReader(metrics.Says(`kind="send"`).Out.String())
-	check.Exits(0)
 }

@@ -42,6 +42,7 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 	r := &in.report
 	emit("up", upHelp, gauge, 1, nil)
 	emit("info", "The release and transport of the instance.", gauge, 1, []string{"release", "transport"}, r.Release, r.Transport)
+	emit("process_info", "The name by which two-sided peers know the process.", gauge, 1, []string{"name"}, nameOf(identity.Process{Host: r.Host, PID: r.PID}))
 	emit("errors_total", "Connections that have failed.", counter, float64(r.Errors), nil)
 	emit("recoveries_total", "Recoveries of connections, closed ones included.", counter, float64(r.Recoveries), nil)
 	emit("wait_seconds_total", "Time in which any request was pending or any data on its way, by sampling.", counter, r.WaitSeconds, nil)
