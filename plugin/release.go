@@ -6,6 +6,7 @@ import "C"
 import (
 	"fmt"
 
+	"keel/internal/core"
 	"keel/internal/settings"
 )
 
@@ -13,22 +14,8 @@ import (
 // not NCCL or does not say. The tables' versions cannot tell all releases apart.
 type ncclVersion int
 
-// How the releases take a plugin's GIN table.
-const (
-	// The first with ncclPutSignal, which it serves only if its own verbs transport is the network.
-	firstWithHostRMA ncclVersion = 22902
-	// From here GIN is chosen apart from the network. A plugin's table, if it accepts,
-	// still costs the job ncclPutSignal and the GPU-driven backend.
-	firstWithSeparateGIN ncclVersion = 22907
-	// From here NCCL keeps both, and puts its own proxy on top of the RMA table.
-	firstWithRMATable ncclVersion = 23007
-)
-
 // From here a setting without a digit has its default. Up to 2.30.7, and in the previews of 2.31, it is 0.
 const firstToIgnoreText ncclVersion = 23200
-
-// ginByProxy is the value of NCCL_GIN_TYPE that asks for a backend like Keel.
-const ginByProxy = 2
 
 func callersRelease() ncclVersion { return ncclVersion(C.keel_nccl_version()) }
 
@@ -47,7 +34,7 @@ func (r ncclVersion) readEnv() settings.Env {
 
 // keepsOwnGIN returns why Keel's GIN table should decline, or nil.
 func (r ncclVersion) keepsOwnGIN(s *settings.Settings) error {
-	if r < firstWithSeparateGIN || r >= firstWithRMATable || s.GINType == ginByProxy {
+	if r < core.FirstWithSeparateGIN || r >= core.FirstWithRMATable || s.GINType == core.GINByProxy {
 		return nil
 	}
 	return fmt.Errorf("with a plugin's GIN, %s would lose ncclPutSignal and its GPU-driven backend; NCCL_GIN_TYPE=2 accepts that", r)
@@ -57,9 +44,9 @@ func (r ncclVersion) keepsOwnGIN(s *settings.Settings) error {
 // It is no warning, because few jobs make that call.
 func (r ncclVersion) noteLostHostRMA() {
 	switch {
-	case r >= firstWithHostRMA && r < firstWithSeparateGIN:
+	case r >= core.FirstWithHostRMA && r < core.FirstWithSeparateGIN:
 		log(false, fmt.Sprintf("%s refuses ncclPutSignal under any network plugin; for that call, use NCCL 2.29.7 or later", r))
-	case r >= firstWithSeparateGIN && r < firstWithRMATable:
+	case r >= core.FirstWithSeparateGIN && r < core.FirstWithRMATable:
 		log(false, fmt.Sprintf("%s refuses ncclPutSignal while a plugin carries GIN; for that call, unset NCCL_GIN_TYPE or use NCCL 2.30.7 or later", r))
 	}
 }

@@ -39,6 +39,21 @@ func Displaced(s *settings.Settings, nics []*fabric.NIC) (all []Displacement) {
 	return all
 }
 
+// How NCCL's releases, as ncclGetVersion codes them, take a plugin's GIN table.
+const (
+	FirstWithGIN = 22807
+	// FirstWithHostRMA has ncclPutSignal, which it serves only if its own verbs transport is the network.
+	FirstWithHostRMA = 22902
+	// FirstWithSeparateGIN chooses GIN apart from the network. A plugin's table, if it accepts, still costs
+	// the job ncclPutSignal and the GPU-driven backend. So Keel declines, unless NCCL_GIN_TYPE is [GINByProxy].
+	FirstWithSeparateGIN = 22907
+	// FirstWithRMATable keeps both, and puts its own proxy on top of the RMA table.
+	FirstWithRMATable = 23007
+)
+
+// GINByProxy is the value of NCCL_GIN_TYPE that asks for a backend like Keel.
+const GINByProxy = 2
+
 // GPUDrivenGIN reports whether NCCL, left to itself, would have the GPU drive GIN on these NICs.
 func GPUDrivenGIN(s *settings.Settings, nics []*fabric.NIC) bool {
 	const gpuDriven = 3
@@ -46,7 +61,7 @@ func GPUDrivenGIN(s *settings.Settings, nics []*fabric.NIC) bool {
 		slices.ContainsFunc(nics, func(n *fabric.NIC) bool { return (n.PeerMemory || n.DMABuf) && n.Device.IsMlx5() })
 }
 
-// DisplacedGIN is what a job loses when [GPUDrivenGIN] holds and NCCL takes one of Keel's GIN tables.
+// DisplacedGIN is what a job loses when [GPUDrivenGIN] holds on a release before [FirstWithSeparateGIN].
 var DisplacedGIN = Displacement{
 	"NCCL 2.28.7 to 2.29.3 send GIN through Keel's CPU proxy, in place of their own GPU-driven backend (GDAKI)",
 	"to keep that, use NCCL 2.29.7 or later, or accept the proxy with NCCL_GIN_TYPE=2",

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -46,6 +47,8 @@ func TestDoctorOnASoundHost(t *testing.T) {
 func TestDoctorFindings(t *testing.T) {
 	driver := t.TempDir()
 	must(t, os.MkdirAll(filepath.Join(driver, "module/nvidia"), 0o755))
+	demand := filepath.Join(t.TempDir(), "nccl.conf")
+	must(t, os.WriteFile(demand, []byte("NCCL_NET=Keel\n"), 0o644))
 	for _, c := range []struct{ name, devices, env, level, problem, fix string }{
 		{"PortDown", "ok,down", "", "warning", "sim1", "cable"},
 		{"AllPortsDown", "down", "", "error", "would run on TCP", "NCCL_KEEL_TRANSPORT=tcp"},
@@ -75,6 +78,9 @@ func TestDoctorFindings(t *testing.T) {
 		{"MissingFile", "ok", "NCCL_CONF_FILE=/nonexistent", "warning", "/nonexistent", "path"},
 		{"PluginUnnamed", "ok", "NCCL_NET_PLUGIN=none", "warning", "would not load Keel", "export NCCL_NET_PLUGIN="},
 		{"PluginDemanded", "ok", "NCCL_NET=Keel", "error", "NCCL would fail", "export NCCL_NET_PLUGIN="},
+		{"PluginDemandedAndOff", "ok", "NCCL_NET=Keel NCCL_NET_PLUGIN=none", "error", "turns it off", "remove NCCL_NET"},
+		{"PluginDemandedInAFile", "ok", "NCCL_NET_PLUGIN=" + Plugin(t) + " NCCL_CONF_FILE=" + demand, "note", demand + ":1: with NCCL_NET=Keel", "environment"},
+		{"NoDumpDir", "ok", "NCCL_KEEL_DUMP_DIR=" + demand, "warning", "not a directory", "Create"},
 		{"NoRendezvous", "ok", "RANK=0 WORLD_SIZE=2", "error", "where rank 0 runs", "KEEL_RENDEZVOUS"},
 		{"NoDevices", "", "", "note", "would run on TCP: this host has no RDMA device", "/dev/infiniband"},
 		{"NoDevicesButNamed", "", "NCCL_IB_HCA=mlx5", "warning", "NCCL_IB_HCA is set", "/dev/infiniband"},
@@ -100,18 +106,28 @@ func TestDoctorFindings(t *testing.T) {
 }
 
 func TestDoctorKnowsNCCLsReleases(t *testing.T) {
-	for release, want := range map[string]string{"2.27.3": "takes no path", "2.29.3": "refuse ncclPutSignal", "2.30.7": ""} {
+	for _, c := range []struct{ release, ginType, want string }{
+		{"2.27.3", "", "warning: .*takes no path"},
+		{"2.28.3", "", ""},
+		{"2.29.3", "", "warning: .*GDAKI.*warning: .*refuse ncclPutSignal"},
+		{"2.29.7", "", "note: [^:]*left to NCCL"},
+		{"2.30.4", "2", "note: [^:]*then refuse ncclPutSignal"},
+		{"2.30.7", "", ""},
+		{"2.30.7", "2", ""},
+	} {
 		dir := t.TempDir()
-		Program(t, nil, "cc", "-shared", "-x", "c", os.DevNull, "-o", filepath.Join(dir, "libnccl.so."+release)).Exits(0)
-		must(t, os.Symlink("libnccl.so."+release, filepath.Join(dir, "libnccl.so.2")))
+		Program(t, nil, "cc", "-shared", "-fPIC", "-I../../build/deps/include", "../reports/testdata/mlx5.c", "-o", filepath.Join(dir, "libmlx5.so.1")).Exits(0)
+		must(t, os.Link(filepath.Join(dir, "libmlx5.so.1"), filepath.Join(dir, "libnccl.so."+c.release)))
+		must(t, os.Symlink("libnccl.so."+c.release, filepath.Join(dir, "libnccl.so.2")))
+		env := hardware(t, "connectx8 dmabuf", "LD_LIBRARY_PATH="+dir, "NCCL_NET_PLUGIN="+Plugin(t), "NCCL_GIN_TYPE="+c.ginType, "NCCL_IB_DATA_DIRECT=0")
 		var found string
-		for _, f := range diagnose(t, New(t, "doctor --json", hardware(t, "dmabuf", "LD_LIBRARY_PATH="+dir, "NCCL_NET_PLUGIN="+Plugin(t))...), 0).Findings {
+		for _, f := range diagnose(t, New(t, "doctor --json", env...), 0).Findings {
 			if f.Topic == "plugin" {
 				found += f.Level + ": " + f.Problem
 			}
 		}
-		if !strings.Contains(found, want) || strings.HasPrefix(found, "warning") != (want != "") {
-			t.Errorf("with NCCL %s, want %q and got %q", release, want, found)
+		if !regexp.MustCompile("^" + c.want + "[^:]*$").MatchString(found) {
+			t.Errorf("with NCCL %s, want %q and got %q", c.release, c.want, found)
 		}
 	}
 }

@@ -51,7 +51,7 @@ func must(t *testing.T, err error) {
 
 func TestHelpAndVersion(t *testing.T) {
 	New(t, "").Exits(0).Says("doctor", "bench", "stat", "Exit status")
-	for _, name := range []string{"doctor", "bench", "stat", "settings"} {
+	for _, name := range []string{"doctor", "bench", "stat", "report", "settings"} {
 		New(t, "help "+name).Exits(0).Says("Usage: keel " + name)
 		New(t, name+" --help").Exits(0).Says("Usage: keel "+name, "--json")
 	}
@@ -79,6 +79,8 @@ func TestWrongCommandLines(t *testing.T) {
 		"bench put --plot put.txt":         ".png, .svg or .pdf",
 		"bench put --device 5":             "no device 5",
 		"stat --json --prometheus":         "choose one",
+		"stat --job --prometheus":          "do not go with",
+		"stat --job -i 1h":                 "at most",
 		"stat --watch --prometheus":        "can't be used together",
 		"settings nothing-has-such-a-name": "no setting",
 	} {

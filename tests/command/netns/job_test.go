@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 	"time"
+	"unicode/utf8"
 
 	"keel/tests/command"
 	testhost "keel/tests/host"
@@ -156,17 +157,65 @@ func TestJobWithASlowLinkAndThenACutOne(t *testing.T) {
 
 func TestStatEntersAJobsNamespace(t *testing.T) {
 	t.Parallel()
-	c := newCluster(t)
-	ranks := c.prepare(command.Endless)
-	for _, p := range ranks {
-		p.Start()
-	}
-	ranks[0].Await(command.Begun)
+	ranks := newCluster(t).start(command.Endless)
 	one := command.PIDs(ranks[1])
 	command.New(t, "stat -i 10ms"+one).Exits(0).Says("Keel: 1", "on node1:")
 	command.New(t, "stat -i 10ms --job --timeout 1m"+one).Exits(0).Says("3 on 3 hosts, of which 3 answered")
 	command.New(t, "stat --prometheus --all-namespaces").Exits(0).Says(fmt.Sprintf(`pid="%d",rank="2"`, ranks[2].Process.Pid))
 	if p := command.New(t, "stat --prometheus").Exits(0); strings.Contains(p.Out.String(), fmt.Sprintf(`pid="%d"`, ranks[2].Process.Pid)) {
 		t.Errorf("another namespace is shown unasked by %s", p)
+	}
+}
+
+func (c cluster) start(line string, settings ...string) []*command.Process {
+	ranks := c.prepare(line, settings...)
+	for _, p := range ranks {
+		p.Start()
+	}
+	ranks[0].Await(command.Begun)
+	return ranks
+}
+
+func TestStatNamesThePortThatASpareStandsInFor(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	ranks := c.start(command.Endless + " --device 1")
+	c.nodes[2].ip("link set rail1 down")
+	command.New(t, "stat --job --watch -i 100ms"+command.PIDs(ranks[0])).Await(fmt.Sprintf("rerouted rank 2 on node2 (pid %d): rail1 is out of use, and rail0", ranks[2].Process.Pid))
+	command.New(t, "stat --prometheus"+command.PIDs(ranks[2])).Exits(0).Says("keel_flow_port_out_of_use{", `port="rail1"`)
+}
+
+func TestAHostsNameStaysText(t *testing.T) {
+	t.Parallel()
+	c, dumps := newCluster(t), t.TempDir()
+	c.nodes[1].program(nil, "sh", "-c", `printf '\033[2J"\\/../\377%%s' >/proc/sys/kernel/hostname`).Exits(0)
+	ranks := c.start(command.Endless, "NCCL_KEEL_DUMP_DIR="+dumps)
+	pids := command.PIDs(ranks...)
+	outputs := []*command.Process{command.New(t, "stat --prometheus"+pids).Exits(0).Says(`[2J\"\\/../`)}
+	for _, line := range []string{"stat", "stat --job", "stat --job --json"} {
+		outputs = append(outputs, command.New(t, line+" -i 10ms --timeout 1m"+pids).Exits(0))
+	}
+	ranks[2].Signal(syscall.SIGKILL)
+	command.AllExit(1, ranks[:2]...)
+	outputs = append(outputs, command.New(t, "report --all "+dumps).Exits(0).Says("rank 1 on"))
+	for _, p := range outputs {
+		if text := p.Says("[2J", "%s").Out.String(); strings.Contains(text, "\x1b") || !utf8.ValidString(text) {
+			t.Errorf("got %q", p)
+		}
+	}
+}
+
+func TestAFullDirectoryCostsOneWarning(t *testing.T) {
+	t.Parallel()
+	dumps := t.TempDir()
+	ranks := command.Ranks(t, 2, strings.Replace(command.Endless, "sendrecv", "put", 1), "NCCL_KEEL_DUMP_DIR="+dumps)
+	const fill = `mount -t tmpfs -o size=4k tmpfs "$0" && head -c 4096 /dev/zero >"$0/other" && { "$@" || ls -A "$0"; }`
+	survivor := command.Program(t, ranks[0].Env, append([]string{"unshare", "--mount", "sh", "-c", fill, dumps}, ranks[0].Args...)...)
+	ranks[1].Start()
+	survivor.Await(command.Begun)
+	ranks[1].Signal(syscall.SIGKILL)
+	survivor.Exits(0).Says("no space left", "rank 1")
+	if strings.Count(survivor.Err.String(), "NCCL_KEEL_DUMP_DIR") != 1 || strings.Contains(survivor.Out.String(), ".jsonl") {
+		t.Errorf("want one warning and no file from %s", survivor)
 	}
 }

@@ -53,8 +53,9 @@ func examine(ctx context.Context, config *conf.Config) (*host, settings.Env) {
 	h.checkInterfaces(s)
 	h.checkLimits(ctx)
 	h.checkGPUDirect(s.Sysfs)
-	h.checkPlugin(ctx, config.Env)
-	h.checkNCCL(ctx, config.Env["NCCL_NET_PLUGIN"])
+	h.checkDumpDir(s.DumpDir)
+	h.checkPlugin(ctx, config)
+	h.checkNCCL(ctx, s, config.Env["NCCL_NET_PLUGIN"])
 	return h, with(env, "NCCL_KEEL_STAT", "0", "NCCL_KEEL_DUMP_DIR", "")
 }
 
@@ -92,6 +93,17 @@ func mayLockAnyAmount() bool {
 	ids, _ := os.ReadFile("/proc/self/uid_map") // absent where there are no user namespaces
 	initial := len(ids) == 0 || slices.Equal(strings.Fields(string(ids)), []string{"0", "0", "4294967295"})
 	return err == nil && initial && sets[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
+}
+
+// checkDumpDir says now what a job would learn only as it fails.
+func (h *host) checkDumpDir(dir string) {
+	if dir == "" {
+		return
+	}
+	// The final dot has anything but a directory refused.
+	if err := unix.Access(dir+"/.", unix.W_OK|unix.X_OK); err != nil {
+		h.Findings.addf(warning, "settings", "Create it on every host, and let the job's user write there.", "no dump could be written to NCCL_KEEL_DUMP_DIR=%q: %v", dir, err)
+	}
 }
 
 func (h *host) checkGPUDirect(sysfs string) {

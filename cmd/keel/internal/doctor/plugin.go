@@ -14,7 +14,7 @@ import (
 	"slices"
 	"strings"
 
-	"keel/internal/settings"
+	"keel/cmd/keel/internal/conf"
 )
 
 const libraryName = "libnccl-net-keel.so"
@@ -25,9 +25,14 @@ type library struct {
 	Release string `json:"release,omitempty"`
 }
 
-func (h *host) checkPlugin(ctx context.Context, env settings.Env) {
+func (h *host) checkPlugin(ctx context.Context, config *conf.Config) {
+	env := config.Env
 	if name := env["NCCL_NET"]; name != "" && !strings.EqualFold(name, "Keel") {
 		h.Findings.addf(fault, "plugin", "Unset NCCL_NET, or set it to Keel.", "NCCL_NET=%q makes NCCL pass Keel over", name)
+	}
+	demanded := strings.EqualFold(env["NCCL_NET"], "Keel")
+	if source := config.Source["NCCL_NET"]; demanded && source != conf.Environment {
+		h.Findings.addf(note, "plugin", "Move it to the jobs' environment, beside NCCL_NET_PLUGIN.", "%s: with NCCL_NET=Keel in a file, a job that turns Keel off by NCCL_NET_PLUGIN=none fails", source)
 	}
 	list := env["NCCL_NET_PLUGIN"]
 	entries := strings.Split(cmp.Or(list, "libnccl-net.so"), ",")
@@ -49,7 +54,10 @@ func (h *host) checkPlugin(ctx context.Context, env settings.Env) {
 		}
 	}
 	switch {
-	case h.Plugin.Path == "" && list == "" && strings.EqualFold(env["NCCL_NET"], "Keel"):
+	case entries == nil && demanded:
+		h.Findings.addf(fault, "plugin", "To run without Keel, remove NCCL_NET, or set it to IB or Socket. To run with it: "+advice(ctx),
+			"NCCL would fail, because NCCL_NET (%s) demands Keel and NCCL_NET_PLUGIN turns it off", config.Source["NCCL_NET"])
+	case h.Plugin.Path == "" && list == "" && demanded:
 		h.Findings.addf(fault, "plugin", advice(ctx), "NCCL would fail, because NCCL_NET demands Keel and NCCL_NET_PLUGIN does not name it")
 	case h.Plugin.Path == "" && list == "":
 		h.Findings.addf(warning, "plugin", advice(ctx), "NCCL would not load Keel, because NCCL_NET_PLUGIN does not name it")

@@ -98,8 +98,8 @@ func (o *Output) Result(value any, text func()) error {
 	return encoder.Encode(value)
 }
 
-// visible spells out control characters: much of what is printed comes from files and peers.
-func visible(text string) string {
+// Visible spells out control characters: much of what is printed comes from files and peers.
+func Visible(text string) string {
 	var b strings.Builder
 	for _, r := range strings.ReplaceAll(text, "\n", "; ") {
 		if unicode.IsPrint(r) {
@@ -120,28 +120,28 @@ func (o *Output) paint(style, text string) string {
 
 // Linef prints a line of results.
 func (o *Output) Linef(format string, args ...any) {
-	o.write(os.Stdout, visible(fmt.Sprintf(format, args...))+"\n", false)
+	o.write(os.Stdout, Visible(fmt.Sprintf(format, args...))+"\n", false)
 }
 
 // Findingf prints a line that starts with a word of status.
 func (o *Output) Findingf(word, format string, args ...any) {
-	o.write(os.Stdout, o.paint(styles[word], word)+" "+visible(fmt.Sprintf(format, args...))+"\n", false)
+	o.write(os.Stdout, o.paint(styles[word], word)+" "+Visible(fmt.Sprintf(format, args...))+"\n", false)
 }
 
 // Headingf begins a section.
 func (o *Output) Headingf(format string, args ...any) {
-	o.write(os.Stdout, "\n"+o.paint(bold, visible(fmt.Sprintf(format, args...)))+"\n", false)
+	o.write(os.Stdout, "\n"+o.paint(bold, Visible(fmt.Sprintf(format, args...)))+"\n", false)
 }
 
 // Warnf prints a line on standard error.
 func (o *Output) Warnf(format string, args ...any) {
-	o.write(os.Stderr, "keel: "+visible(fmt.Sprintf(format, args...))+"\n", false)
+	o.write(os.Stderr, "keel: "+Visible(fmt.Sprintf(format, args...))+"\n", false)
 }
 
 // Progressf shows a short line on a terminal until the next output.
 func (o *Output) Progressf(format string, args ...any) {
 	if o.progress {
-		o.write(os.Stderr, visible(fmt.Sprintf(format, args...)), true)
+		o.write(os.Stderr, Visible(fmt.Sprintf(format, args...)), true)
 	}
 }
 
@@ -157,13 +157,13 @@ func (o *Output) Table(rows [][]string) {
 	widths := map[int]int{}
 	for _, row := range rows {
 		for i, cell := range row[:len(row)-1] {
-			widths[i] = max(widths[i], utf8.RuneCountInString(visible(cell)))
+			widths[i] = max(widths[i], utf8.RuneCountInString(Visible(cell)))
 		}
 	}
 	for _, row := range rows {
 		var line strings.Builder
 		for i, cell := range row {
-			cell = visible(cell)
+			cell = Visible(cell)
 			line.WriteString("  " + o.paint(styles[cell], cell) + strings.Repeat(" ", max(widths[i]-utf8.RuneCountInString(cell), 0)))
 		}
 		o.write(os.Stdout, strings.TrimRight(line.String(), " ")+"\n", false)

@@ -28,7 +28,12 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 	const counter, gauge = prometheus.CounterValue, prometheus.GaugeValue
 	emit := func(name, help string, kind prometheus.ValueType, value float64, labels []string, values ...string) {
 		desc := prometheus.NewDesc("keel_"+name, help, slices.Concat(instanceLabels, labels), nil)
-		m, err := prometheus.NewConstMetric(desc, kind, value, append([]string{strconv.Itoa(in.pid), strconv.Itoa(in.rank), fmt.Sprintf("%08x", in.socket.Nonce)}, values...)...)
+		all := []string{strconv.Itoa(in.pid), strconv.Itoa(in.rank), fmt.Sprintf("%08x", in.socket.Nonce)}
+		for _, v := range values {
+			// The format lets most control characters through, to whatever shows them.
+			all = append(all, ui.Visible(v))
+		}
+		m, err := prometheus.NewConstMetric(desc, kind, value, all...)
 		if err != nil {
 			m = prometheus.NewInvalidMetric(desc, err)
 		}
@@ -53,7 +58,7 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 		if w.Process.ID == "" {
 			rank = identity.NoRank
 		}
-		peer := [2]string{w.Peer, strconv.Itoa(rank)}
+		peer := [2]string{ui.Visible(w.Peer), strconv.Itoa(rank)}
 		waited[peer] = max(waited[peer], w.Seconds)
 	}
 	for peer, seconds := range waited {
