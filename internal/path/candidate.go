@@ -176,13 +176,17 @@ var errUnresolvable = errs.Remote.Errorf("%w", Failure{Unresolved, "the devices'
 // on one subnet come first. Those that are known for it come last.
 func (ch choice) forConnecting(in *core.Instance, failed *failures) []choice {
 	ch = choice{failed.usable(ch.home), failed.usable(ch.others)}
-	unresolvable, rest := ch.split(func(c Candidate) bool { return in.Fabric.Ports[c.Local.NIC].Unresolvable(c.Remote.Address) })
+	unresolvable, rest := ch.split(func(c Candidate) bool {
+		_, remote := fabric.Agree(c.Local.Address, c.Remote.Address)
+		return in.Fabric.Ports[c.Local.NIC].Unresolvable(remote)
+	})
 	for _, c := range unresolvable.home {
 		if failed.kind(c) == NoFailure {
 			failed.add(c, errUnresolvable)
 		}
 	}
-	direct := onOneSubnet(&in.Settings.IB)
+	// NCCL's own GIDs are link-local where they differ from Keel's.
+	direct := func(c Candidate) bool { return c.Local.Address.OnStock || onOneSubnet(&in.Settings.IB)(c) }
 	promising := func(c Candidate) bool { return failed.kind(c) != Unresolved || direct(c) }
 	isHomeInDoubt := failed.has(Unresolved) && !slices.ContainsFunc(rest.home, promising)
 	if !isHomeInDoubt && !in.Settings.IB.SubnetAware {

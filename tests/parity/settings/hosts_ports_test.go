@@ -116,27 +116,35 @@ func TestTwoHostsWithRDMA(t *testing.T) {
 	generate(t, 16, func(t *testing.T, d dice) {
 		hardware := simnic.Config{ResolveTimeout: time.Millisecond}
 		noRouter := d.oneIn(2)
+		tables := map[string][]simnic.GID{}
 		for host := 1; host <= 2; host++ {
 			local := fmt.Sprint("fe80::", host)
 			table := []simnic.GID{simnic.V1(local), simnic.V2(local)}[:1+d.IntN(2)]
 			if format := pick(d, "", "10.0.0.%d", "10.7.0.%d", "fd00::%d"); format != "" {
 				table = append(table, simnic.V1(fmt.Sprintf(format, host)), simnic.V2(fmt.Sprintf(format, host)))
 			}
+			tables[fmt.Sprint("sim", host-1)] = table
 			hardware.Devices = append(hardware.Devices, simnic.Device{Ports: []simnic.Port{{GIDs: table, NoRouter: noRouter}}})
 		}
 		env := []string{"NCCL_IB_MQP_RETRY_CNT=0", "NCCL_IB_ADDR_FAMILY=" + pick(d, "AF_INET", "AF_INET6"), "NCCL_IB_ADDR_RANGE=" + pick(d, "", "192.0.2.0/24")}
 		t.Logf("%q on %+v", env, hardware.Devices)
 		compare(t, func(s *side) {
 			p := s.onHardware(hardware, env)
+			used, kinds := map[string]bool{}, map[string]bool{}
 			s.step("connection", func() string {
 				plugin, _ := s.openVerbs(p)
 				link := s.Connect(plugin, 0, plugin, 1)
-				used := map[string]bool{}
 				for _, qp := range s.worked(p, func() { link.Prove(message) }) {
+					own := tables[qp.Device][qp.GIDIndex]
 					used[qp.Device] = true
+					kinds[fmt.Sprint(own.Version, own.IP.Is4())] = true
 				}
 				return fmt.Sprint(used)
 			})
+			// The simulated NIC also joins ends that differ in version or family, which Keel refuses.
+			if s.isBuiltin() && len(kinds) > 1 {
+				delete(s.facts, "connection")
+			}
 		})
 	})
 }

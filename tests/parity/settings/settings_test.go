@@ -205,6 +205,8 @@ var variables = map[string]struct {
 	"NCCL_NSOCKS_PERTHREAD": {try: onStreams, samples: []string{"0", "1", "4", "8", "32", "100"}, with: "NCCL_SOCKET_NTHREADS=3"},
 
 	"NCCL_IB_RETURN_ASYNC_EVENTS":  {try: byNumber(asSwitch), samples: switches},
+	"NCCL_IB_SUBNET_AWARE_ROUTING": {try: byNumber(asSwitch), samples: switches},
+	"NCCL_IB_SUBNET_PREFIX_LEN":    {try: byNumber(asInt(1, 32)), samples: []string{"16", "24", "31", "0", "64"}},
 	"NCCL_IB_MQP_RETRY_ALL":        {try: byNumber(asSwitch), samples: switches},
 	"NCCL_IB_MQP_RETRY_CNT":        {try: byNumber(asInt(0, math.MaxInt32)), samples: counts},
 	"NCCL_IB_MQP_RETRY_SLEEP_MSEC": {try: byNumber(asInt(0, math.MaxInt32)), samples: counts},
