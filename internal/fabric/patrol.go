@@ -26,12 +26,12 @@ type Patrol struct {
 	waiting []task.Signal
 }
 
-// newPatrol returns one that comes at least twice within the stall timeout, unless that is 0.
+// newPatrol returns one that comes on each beat of the clock, or more often if a stall timeout is too short for that.
 func newPatrol(stallTimeout time.Duration) *Patrol {
-	const shortest, longest = time.Millisecond, 250 * time.Millisecond
-	period := longest
-	if stallTimeout > 0 {
-		period = min(max(stallTimeout/2, shortest), longest)
+	const beat = 250 * time.Millisecond
+	period := beat
+	if stallTimeout > 0 && stallTimeout < beat*3/2 {
+		period = max(stallTimeout/2, time.Millisecond)
 	}
 	return &Patrol{Period: period, visits: map[*func()]struct{}{}}
 }

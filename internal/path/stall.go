@@ -4,11 +4,11 @@ package path
 // retries, after half a minute. With NCCL_KEEL_STALL_TIMEOUT at T, it is found sooner:
 //
 //  1. The patrol looks at each connection's counters, every quarter of a second or more often. Work that has not
-//     advanced for T/2 is a stall. That proves nothing: the message may be large, or nobody may have polled.
+//     advanced for about T/2 is a stall. That proves nothing: the message may be large, or nobody may have polled.
 //  2. The end polls for itself. A follower that is still stalled tells the leader.
 //  3. The leader probes each lane of the path. Its send queues hold next to nothing, so the answer
 //     does not wait behind a large message. The NIC gives it even if the peer is paused.
-//  4. After T/2 without an answer it tries other pairs, while the old path keeps its retries. It
+//  4. After the rest of T without an answer, it tries other pairs, while the old path keeps its retries. It
 //     moves only if one of those answers and the old path still has not.
 //
 // Each search that brings no progress doubles the wait before the next.
@@ -36,6 +36,12 @@ type stallWatch struct {
 
 func vouch(submitted uint32) uint64 { return 1<<32 | uint64(submitted) }
 
+// stallTime is the part of the stall timeout that step 1 takes: a whole number of the patrol's periods.
+func (e *end) stallTime() time.Duration {
+	period := e.in.Fabric.Patrol.Period
+	return max((e.settings.StallTimeout / 2).Truncate(period), period)
+}
+
 // lookForStall is called by the patrol.
 func (e *end) lookForStall() {
 	w := &e.stall
@@ -46,7 +52,7 @@ func (e *end) lookForStall() {
 		return
 	}
 	w.still += e.in.Fabric.Patrol.Period
-	if w.still >= e.settings.StallTimeout/2 {
+	if w.still >= e.stallTime() {
 		w.still = 0
 		w.doneThen.Store(now.Done)
 		w.stalled.Store(true)
@@ -114,10 +120,11 @@ func (l *Leader) postponeSearch() {
 		s.searches = 0
 		s.searchedAt = s.done
 	}
-	s.due = clock.Now().Add(l.settings.StallTimeout / 2 << min(s.searches, fabric.MaxBackOff))
+	rest := max(l.settings.StallTimeout-l.stallTime(), time.Millisecond)
+	s.due = clock.Now().Add(rest << min(s.searches, fabric.MaxBackOff))
 }
 
 // silentFor returns how long the path has been without an answer, at least.
 func (l *Leader) silentFor() time.Duration {
-	return (l.settings.StallTimeout/2 + clock.Since(l.silence.since)).Round(time.Millisecond)
+	return (l.stallTime() + clock.Since(l.silence.since)).Round(time.Millisecond)
 }
