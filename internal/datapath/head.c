@@ -35,6 +35,8 @@ void keel_lock(struct keel_head *h) {
   while (__atomic_load_n(&h->caller, __ATOMIC_SEQ_CST)) sched_yield();
 }
 
+void keel_lock_before_use(struct keel_head *h) { raise_rival(h); }
+
 void keel_unlock(struct keel_head *h) { STORE(h->rival, 0); }
 
 // The caller takes its turn among the rivals. The next of them sees its half through their own.

@@ -73,6 +73,9 @@ func (h *Head) Addr() cmem.Addr { return cmem.AddrOf(h) }
 // nothing periodic may use it. Going through C also shows the order to the race detector.
 func (h *Head) Lock() { C.keel_lock(h.c()) }
 
+// LockBeforeUse is Lock for a connection that no caller has been given yet. It interrupts no thread.
+func (h *Head) LockBeforeUse() { C.keel_lock_before_use(h.c()) }
+
 // Unlock gives the owner word back.
 func (h *Head) Unlock() { C.keel_unlock(h.c()) }
 

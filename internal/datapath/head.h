@@ -150,6 +150,7 @@ extern bool keel_may_bias;
 
 // For rivals.
 void keel_lock(struct keel_head *h);
+void keel_lock_before_use(struct keel_head *h);
 void keel_unlock(struct keel_head *h);
 
 // The rest is for the caller.

@@ -70,8 +70,10 @@ func (n *NIC) findGIDs(port verbs.Port) (gid, stock verbs.GID, err error) {
 	// After a flap the address that was chosen may be back under another index.
 	kept := slices.IndexFunc(table, func(g verbs.GID) bool { return g.Raw == n.chosen.Raw && g.Version == n.chosen.Version })
 	var unread *verbs.UnreadGIDsError
+	// A port that was down at the start comes up before it is given its address, and must not settle for less.
+	provisional := n.FirstAddress == (Address{}) && port.Link == verbs.Ethernet && n.chosen.IP().IsLinkLocalUnicast()
 	switch {
-	case kept >= 0:
+	case kept >= 0 && !provisional:
 		gid, err = table[kept], nil
 	case unreadable != nil && (err != nil || !errors.As(unreadable, &unread) || couldDiffer(ib, port.Link, best, unread.Indices)):
 		return gid, stock, unreadable

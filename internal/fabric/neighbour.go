@@ -31,6 +31,7 @@ type neighbours struct {
 type neighbour struct {
 	turn worker.Pool
 	// The lock of the neighbours guards these.
+	resolved bool
 	timeouts int // in a row
 	timedOut time.Time
 	err      error // of the last timeout
@@ -79,6 +80,7 @@ func (ns *neighbours) timeoutSince(nb *neighbour, since time.Time) error {
 func (ns *neighbours) record(nb *neighbour, err error) error {
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
+	nb.resolved = err == nil
 	switch {
 	case err == nil:
 		nb.timeouts = 0
@@ -97,10 +99,25 @@ func (n *NIC) NoteUnresolved(remote Address) {
 
 // Unresolvable reports whether an address has timed out more than once of late, with no success since.
 // One timeout means little: ARP loses requests when a large job starts.
-func (n *NIC) Unresolvable(remote Address) bool {
+func (n *NIC) Unresolvable(remote Address) bool { return n.Timeouts(remote) > 1 }
+
+// Timeouts returns how often in a row an address has timed out of late.
+func (n *NIC) Timeouts(remote Address) int {
 	ns := &n.neighbours
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
 	nb := ns.byGID[remote.GID.Raw]
-	return nb != nil && nb.timeouts > 1 && time.Since(nb.timedOut) < unresolvedFor
+	if nb == nil || time.Since(nb.timedOut) >= unresolvedFor {
+		return 0
+	}
+	return nb.timeouts
+}
+
+// HasResolved reports whether the last try at an address has succeeded.
+func (n *NIC) HasResolved(remote Address) bool {
+	ns := &n.neighbours
+	ns.mu.Lock()
+	defer ns.mu.Unlock()
+	nb := ns.byGID[remote.GID.Raw]
+	return nb != nil && nb.resolved
 }

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keel/internal/errs"
 	"keel/internal/ledger"
 	"keel/verbs"
 )
@@ -53,10 +54,16 @@ func (r *Region) ReleaseDescriptor(keep bool) error {
 	return nil
 }
 
+// duplicate leaves the last quarter of the process's descriptors to the host.
 func duplicate(l *ledger.Ledger, fd int) (int, error) {
 	err := l.Try("dup")
 	if err == nil {
 		fd, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	}
+	// The kernel gives out the lowest number that is free.
+	var limit unix.Rlimit
+	if err == nil && unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) == nil && uint64(fd) > limit.Cur/4*3 {
+		err = errs.Join(unix.EMFILE, unix.Close(fd))
 	}
 	if err != nil {
 		return -1, os.NewSyscallError("dup", err)

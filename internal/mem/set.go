@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"keel/internal/errs"
+	"keel/internal/worker"
 	"keel/verbs"
 )
 
@@ -112,6 +113,10 @@ func (s *Set[H]) regions() (all []*Region) {
 	return all
 }
 
+// moves has the registrations of all moves take turns, before they lock their regions. So a thousand
+// connections that move at once leave a worker to the user's own registrations, and hold up no deregistration.
+var moves = make(worker.Pool, 1)
+
 // Register gives every region keys in some domains, as for a move to other NICs. If that fails or
 // ctx ends, it gives up what it has gained, so that a spare which cannot be had locks no memory.
 //
@@ -138,7 +143,11 @@ func (s *Set[H]) Register(ctx context.Context, pds ...*verbs.PD) (err error) {
 			if ctx.Err() != nil {
 				return context.Cause(ctx)
 			}
-			if _, err := r.Register(pd); err != nil && !errors.Is(err, ErrClosed) {
+			err := moves.Try(ctx, func() error {
+				_, err := r.Register(pd)
+				return err
+			})
+			if err != nil && !errors.Is(err, ErrClosed) {
 				return err
 			}
 			gains = append(gains, gain{region: r, pd: pd})

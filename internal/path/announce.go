@@ -45,7 +45,7 @@ func (e *end) announce(old Path, m move) {
 
 // caveat returns what the line of a move is to add about the new path.
 func (e *end) caveat() string {
-	if !e.traffic.OnGPU() || !slices.ContainsFunc(e.path, func(p *Pair) bool { return IsDistant(e.settings, e.device, p.NIC) }) {
+	if !e.traffic.OnGPU() || !slices.ContainsFunc(e.path, func(p *Pair) bool { return IsDistant(e.device, p.NIC) }) {
 		return ""
 	}
 	return ". GPU memory now goes through a CPU, where NCCL would not choose LL128; NCCL_PROTO=^LL128 turns that off"

@@ -20,6 +20,8 @@ type Port struct {
 	Member bool
 	// Settled says that it has been up for long enough to return to it.
 	Settled bool
+	// LastResort says that a lane which took it could not use GPU memory.
+	LastResort bool
 	// Address is the one that it had at the start, if Failure says why it cannot be used now.
 	Address fabric.Address
 	Failure Failure
@@ -28,7 +30,7 @@ type Port struct {
 // Code implements [wire.Message].
 func (p *Port) Code(c *wire.Coder) {
 	wire.Int(c, &p.NIC)
-	c.Bool(&p.Member, &p.Settled)
+	c.Bool(&p.Member, &p.Settled, &p.LastResort)
 	p.Address.Code(c)
 	p.Failure.Code(c)
 }
@@ -51,6 +53,8 @@ type Candidate struct {
 	Local, Remote Port
 	// home says that the two are paired when nothing is wrong.
 	home bool
+	// crossed says that they are on different rails, if the hosts are alike.
+	crossed bool
 }
 
 type candidateID struct {
@@ -113,10 +117,11 @@ func alternatives(home []Candidate, local, remote []Port) (others []Candidate) {
 			if slices.ContainsFunc(home, c.Is) {
 				continue
 			}
-			others = append(others, c)
 			// Members have rank 0, and spares count from 1. Where rails are isolated and hosts alike,
 			// only spares of equal rank reach each other, so those come before any with a farther NIC.
 			here, there := max(i+1-localMembers, 0), max(j+1-remoteMembers, 0)
+			c.crossed = here != there
+			others = append(others, c)
 			cost[c.id()] = max(here, there)*fabric.MaxPorts + min(here, there)
 		}
 	}
@@ -149,6 +154,16 @@ func onOneSubnet(ib *settings.IB) func(Candidate) bool {
 	return func(c Candidate) bool { return fabric.SameSubnet(c.Local.Address, c.Remote.Address, ib.SubnetBits) }
 }
 
+func isUnresolvable(in *core.Instance) func(Candidate) bool {
+	return func(c Candidate) bool { return in.Fabric.Ports[c.Local.NIC].Unresolvable(c.remoteAddress()) }
+}
+
+// remoteAddress returns the one that a queue pair would be connected to.
+func (c Candidate) remoteAddress() fabric.Address {
+	_, remote := fabric.Agree(c.Local.Address, c.Remote.Address)
+	return remote
+}
+
 // bySubnet applies NCCL_IB_SUBNET_AWARE_ROUTING: if any candidates are on one subnet, home is among those.
 func (ch choice) bySubnet(ib *settings.IB) choice {
 	if !ib.SubnetAware {
@@ -176,10 +191,7 @@ var errUnresolvable = errs.Remote.Errorf("%w", Failure{Unresolved, "the devices'
 // on one subnet come first. Those that are known for it come last.
 func (ch choice) forConnecting(in *core.Instance, failed *failures) []choice {
 	ch = choice{failed.usable(ch.home), failed.usable(ch.others)}
-	unresolvable, rest := ch.split(func(c Candidate) bool {
-		_, remote := fabric.Agree(c.Local.Address, c.Remote.Address)
-		return in.Fabric.Ports[c.Local.NIC].Unresolvable(remote)
-	})
+	unresolvable, rest := ch.split(isUnresolvable(in))
 	for _, c := range unresolvable.home {
 		if failed.kind(c) == NoFailure {
 			failed.add(c, errUnresolvable)

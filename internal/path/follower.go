@@ -148,6 +148,9 @@ func (f *Follower) answer(ctx context.Context, offer *message) ([]endpoints, err
 		if f.isFatal(ctx, err) {
 			return nil, err
 		}
+		if err == nil {
+			p.crossed = theirs.Crossed
+		}
 		f.trial = append(f.trial, p)
 		answers[i].Failure = FailureOf(err)
 	}

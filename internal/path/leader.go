@@ -40,6 +40,7 @@ type attempt struct {
 	failures failures
 	fenced   bool
 	warned   bool
+	place    *fabric.Place // among those who search, if the attempt needs one
 
 	// Surveying sets these for each round.
 
@@ -129,8 +130,10 @@ func (l *Leader) begin(p purpose, cause error) State {
 
 // finish ends the attempt, if there is one.
 func (l *Leader) finish() {
+	if l.attempt.place != nil {
+		l.attempt.place.Leave()
+	}
 	if l.attempt.purpose == leaveSilence {
-		l.in.Fabric.Patrol.EndSearch()
 		l.silence.searches++
 		l.postponeSearch()
 	}
@@ -154,10 +157,7 @@ func (l *Leader) carry(ctx context.Context) (State, error) {
 		return l.begin(returnHome, nil), nil
 	}
 	if silent := l.watchSilence(); silent != 0 {
-		if l.in.Fabric.Patrol.BeginSearch(l.channel.Wake) {
-			return l.begin(leaveSilence, l.silenceOf(silent)), nil
-		}
-		return Carrying, l.pause(ctx, l.settings.StallTimeout)
+		return l.begin(leaveSilence, l.silenceOf(silent)), nil
 	}
 	next := l.review
 	if l.silence.since != 0 && (next == 0 || l.silence.due < next) {

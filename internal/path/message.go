@@ -94,6 +94,7 @@ func (m *message) Code(c *wire.Coder) {
 // endpoints is one end's part of a pair.
 type endpoints struct {
 	FollowerNIC uint8
+	Crossed     bool // as in [Candidate]
 	Address     fabric.Address
 	QPs         []fabric.Endpoint
 	Scratch     Target
@@ -103,6 +104,7 @@ type endpoints struct {
 
 func (e *endpoints) Code(c *wire.Coder) {
 	wire.Int(c, &e.FollowerNIC)
+	c.Bool(&e.Crossed)
 	e.Address.Code(c)
 	wire.List(c, &e.QPs, datapath.MaxLanes, (*fabric.Endpoint).Code)
 	e.Scratch.Code(c)

@@ -26,6 +26,7 @@ type Pair struct {
 
 	// followerNIC is the index of the follower's NIC, at both ends.
 	followerNIC uint8
+	crossed     bool   // as in [Candidate]
 	scratchKey  uint32 // by which the peer reaches this end's memory
 	queues      *Queues
 	agent       worker.Agent
@@ -35,7 +36,7 @@ type Pair struct {
 
 // endpoints returns what the peer needs to know.
 func (p *Pair) endpoints() endpoints {
-	e := endpoints{FollowerNIC: p.followerNIC, Address: p.Address, Scratch: Target{p.Lanes[0].Scratch.Addr, p.scratchKey}}
+	e := endpoints{FollowerNIC: p.followerNIC, Crossed: p.crossed, Address: p.Address, Scratch: Target{p.Lanes[0].Scratch.Addr, p.scratchKey}}
 	for _, lane := range p.Lanes {
 		e.QPs = append(e.QPs, lane.QP.Local)
 	}
@@ -61,6 +62,20 @@ func (p *Pair) connect(ctx context.Context, theirs endpoints, class fabric.Class
 		}
 	}
 	return nil
+}
+
+// longShot is the one turn for pairs that cross rails to an address which has not resolved yet. Where rails
+// are isolated, each of those takes a worker for a second, and must not keep it from a pair that can work.
+var longShot = make(worker.Pool, 1)
+
+// connectInTurn is connect, but has a long shot of a move wait for its turn.
+func (p *Pair) connectInTurn(ctx context.Context, theirs endpoints, class fabric.Class, isMove bool) error {
+	connect := func() error { return p.connect(ctx, theirs, class) }
+	_, remote := fabric.Agree(p.Address, theirs.Address)
+	if isMove && p.crossed && !p.NIC.HasResolved(remote) {
+		return longShot.Try(ctx, connect)
+	}
+	return connect()
 }
 
 // AddLoopback gives the pair a queue pair by which its NIC reads this host's memory. The traffic

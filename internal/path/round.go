@@ -45,9 +45,35 @@ func (l *Leader) surveyBoth(ctx context.Context) (State, error) {
 	case connect:
 		l.planConnecting(ch)
 	case returnHome:
-		return l.planReview(ch), nil
+		if l.planReview(ch) == Carrying {
+			return Carrying, nil
+		}
 	default:
-		a.batches = batches(l.history.sift(choice{a.failures.usable(ch.home), a.failures.usable(ch.others)}))
+		sound, suspect := l.history.sift(choice{a.failures.usable(ch.home), a.failures.usable(ch.others)})
+		a.batches = l.batchesOfMove(sound, suspect)
+	}
+	if a.purpose == leaveSilence || a.purpose == leaveDownPort {
+		return l.awaitPlace(ctx)
+	}
+	return Offering, nil
+}
+
+// batchesOfMove puts off the spares that are known not to resolve.
+func (l *Leader) batchesOfMove(sound, suspect choice) [][]Candidate {
+	var unresolvable choice
+	unresolvable.others, sound.others = partition(sound.others, isUnresolvable(l.in))
+	return batches(sound, suspect, unresolvable)
+}
+
+// awaitPlace waits until the patrol lets one more connection search. That comes after the survey, so
+// that a peer which does not answer keeps nobody from searching. The NIC goes on retrying meanwhile.
+func (l *Leader) awaitPlace(ctx context.Context) (State, error) {
+	a := &l.attempt
+	a.place = l.in.Fabric.Patrol.Queue(l.channel.Peer().Host, l.channel.Wake)
+	for !a.place.Granted() {
+		if err := l.pause(ctx, forever); err != nil || l.traffic.Fault().Err != nil {
+			return Carrying, err
+		}
 	}
 	return Offering, nil
 }
@@ -91,7 +117,7 @@ func (l *Leader) planReview(ch choice) State {
 	}
 	if a.cause != nil {
 		a.purpose = leaveDownPort
-		a.batches = batches(choice{a.failures.usable(ch.home), a.failures.usable(ch.others)})
+		a.batches = l.batchesOfMove(choice{a.failures.usable(ch.home), a.failures.usable(ch.others)}, choice{})
 		return Offering
 	}
 	settled, _ := partition(a.failures.usable(ch.home), func(c Candidate) bool {
@@ -160,7 +186,6 @@ func (l *Leader) offer(ctx context.Context) (State, error) {
 	if err != nil {
 		return Offering, err
 	}
-	l.trialNumber = question.Number
 	if len(reply.Pairs) != len(l.trial) {
 		return Offering, errUnexpected
 	}
@@ -176,6 +201,7 @@ func (l *Leader) buildTrial(ctx context.Context, batch []Candidate) (*message, e
 	a := &l.attempt
 	l.abandonTrial()
 	a.offered = nil
+	l.trialNumber = l.asked + 1 // that of the offer
 	question := &message{Kind: kindOffer}
 	for _, c := range batch {
 		p, err := l.newPair(ctx, l.in.Fabric.Ports[c.Local.NIC], c.Local.Address, c.Remote.NIC, l.lanes)
@@ -186,6 +212,7 @@ func (l *Leader) buildTrial(ctx context.Context, batch []Candidate) (*message, e
 			a.failures.add(c, err)
 			continue
 		}
+		p.crossed = c.crossed && !onOneSubnet(&l.settings.IB)(c)
 		l.trial = append(l.trial, p)
 		a.offered = append(a.offered, offer{Candidate: c})
 		question.Pairs = append(question.Pairs, p.endpoints())

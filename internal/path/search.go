@@ -63,8 +63,13 @@ func (s *Search) Next(home Candidate, local, remote []Port) (next Candidate, fou
 	waited := clock.Since(s.start)
 	kind := s.failures.kind(ch.home[0])
 	awaitsHome := (kind == PortDown || kind == Unanswered) && waited < leastPatience
+	withholds := false
 	for _, c := range slices.Concat(batches(tiers...)...) {
-		if !slices.Contains(s.tried, c.id()) && (c.home || !awaitsHome) {
+		switch {
+		case slices.Contains(s.tried, c.id()):
+		case !c.home && (awaitsHome || (c.Local.LastResort || c.Remote.LastResort) && s.mayYetWork(ch.home[0], waited)):
+			withholds = true
+		default:
 			s.tried = append(s.tried, c.id())
 			return c, true, nil
 		}
@@ -72,11 +77,23 @@ func (s *Search) Next(home Candidate, local, remote []Port) (next Candidate, fou
 	s.round++
 	s.tried = nil
 	// Each candidate gets a second try, as it does from a leader.
-	if s.round > 1 && !awaitsHome && !s.failures.mayPass(s.in.Settings, s.round, waited) {
+	if s.round > 1 && !awaitsHome && !withholds && !s.failures.mayPass(s.in.Settings, s.round, waited) {
 		return Candidate{}, false, cmp.Or(s.failures.err(), errNoPorts)
 	}
 	s.rested = clock.Now().Add(connectPause(s.in.Settings, &s.failures, s.round-1))
 	return Candidate{}, false, nil
+}
+
+// mayYetWork reports whether NCCL's own transport could still come through at home. An address
+// on another subnet that keeps timing out is taken for a cable that leads elsewhere.
+func (s *Search) mayYetWork(home Candidate, waited time.Duration) bool {
+	const hopeless = 4
+	if !onOneSubnet(&s.in.Settings.IB)(home) && s.in.Fabric.Ports[home.Local.NIC].Timeouts(home.remoteAddress()) >= hopeless {
+		return false
+	}
+	var alone failures
+	alone.add(home, s.failures.reasons[home.id()])
+	return alone.mayPass(s.in.Settings, s.round, waited)
 }
 
 // latest returns what a survey says of a port. One that it leaves out has been given up.

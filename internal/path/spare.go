@@ -22,7 +22,7 @@ import (
 // Spares returns the NICs that could take over from a device, the nearest first.
 func Spares(s *settings.Settings, f *fabric.Fabric, d *core.Device, gpu bool) (spares []*fabric.NIC) {
 	for _, nic := range f.Ports {
-		if !slices.Contains(d.NICs, nic) && (!gpu || CheckGPU(s, d, nic, s.SpareLevel) == nil) {
+		if !slices.Contains(d.NICs, nic) && (!gpu || CheckGPU(d, nic, s.SpareLevel) == nil) {
 			spares = append(spares, nic)
 		}
 	}
@@ -34,11 +34,7 @@ func Spares(s *settings.Settings, f *fabric.Fabric, d *core.Device, gpu bool) (s
 }
 
 // levelOf returns how far a NIC is from the nearest of a device's own.
-func levelOf(s *settings.Settings, d *core.Device, nic *fabric.NIC) settings.Level {
-	// With NCCL_IB_SUBNET_AWARE_ROUTING, NCCL itself takes a NIC at any distance for one that is near.
-	if s.IB.SubnetAware {
-		return settings.PXB
-	}
+func levelOf(d *core.Device, nic *fabric.NIC) settings.Level {
 	level := settings.SYS
 	for _, own := range d.NICs {
 		level = min(level, own.Level(nic))
@@ -47,20 +43,20 @@ func levelOf(s *settings.Settings, d *core.Device, nic *fabric.NIC) settings.Lev
 }
 
 // IsDistant reports whether a NIC must go through a CPU to reach a GPU that is beside a device.
-func IsDistant(s *settings.Settings, d *core.Device, nic *fabric.NIC) bool {
-	return levelOf(s, d, nic) > settings.PXB
+func IsDistant(d *core.Device, nic *fabric.NIC) bool {
+	return levelOf(d, nic) > settings.PXB
 }
 
 // ErrNoGPU marks the errors of a spare that cannot serve GPU memory.
 var ErrNoGPU = errors.New("cannot use GPU memory")
 
 // CheckGPU returns why GPU memory that is meant for a device may not go through a NIC, or nil.
-func CheckGPU(s *settings.Settings, d *core.Device, nic *fabric.NIC, farthest settings.Level) error {
+func CheckGPU(d *core.Device, nic *fabric.NIC, farthest settings.Level) error {
 	var why string
 	switch {
 	case d.PeerMemory && !nic.PeerMemory, d.DMABuf && !nic.DMABuf:
 		why = "cannot register it in the same way"
-	case levelOf(s, d, nic) <= farthest:
+	case levelOf(d, nic) <= farthest:
 		return nil
 	case farthest == settings.PXB:
 		why = "is not under the same PCI switch"

@@ -4,6 +4,7 @@ package path
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"keel/internal/errs"
@@ -12,12 +13,24 @@ import (
 )
 
 // connectGrace is the least that a move waits for further pairs to connect, once one has.
-const connectGrace = 200 * time.Millisecond
+const connectGrace = 100 * time.Millisecond
 
 var errSlow = Failure{Unresolved, "the peer's address is slow to resolve"}
 
 // newPair builds this end's part of a pair on a NIC, whose port has an address.
-func (e *end) newPair(ctx context.Context, nic *fabric.NIC, address fabric.Address, followerNIC uint8, lanes int) (_ *Pair, err error) {
+func (e *end) newPair(ctx context.Context, nic *fabric.NIC, address fabric.Address, followerNIC uint8, lanes int) (p *Pair, err error) {
+	if e.path != nil || !slices.Contains(e.device.NICs, nic) {
+		return e.tryPair(ctx, nic, address, followerNIC, lanes)
+	}
+	// NCCL's own transport would make these queues too, so they come before what others hold on spares.
+	err = e.in.Fabric.WithRecall(func() (err error) {
+		p, err = e.tryPair(ctx, nic, address, followerNIC, lanes)
+		return err
+	})
+	return p, err
+}
+
+func (e *end) tryPair(ctx context.Context, nic *fabric.NIC, address fabric.Address, followerNIC uint8, lanes int) (_ *Pair, err error) {
 	p := &Pair{NIC: nic, Address: address, followerNIC: followerNIC, queues: &e.queues, agent: e.agent}
 	defer p.undo.OnError(&err)
 	mr, err := e.memory.Register(nic.PD)
@@ -43,11 +56,14 @@ func (e *end) newPair(ctx context.Context, nic *fabric.NIC, address fabric.Addre
 	return p, nil
 }
 
-// isFatal reports whether a failure to build a pair ends the connection. While connecting, a fault
-// of this host does: another NIC would only hide it. Later it costs only that pair.
+// isFatal reports whether a failure to build a pair ends the connection. In the first trial, which
+// is at home, a fault of this host does: another NIC would only hide it. Later it costs only that pair.
 func (e *end) isFatal(ctx context.Context, err error) bool {
-	return err != nil && (ctx.Err() != nil || e.path == nil && !fabric.Unreachable(err) || errs.ClassOf(err) == errs.Internal)
+	return err != nil && (ctx.Err() != nil || e.isFirstTrial() && !fabric.Unreachable(err) || errs.ClassOf(err) == errs.Internal)
 }
+
+// isFirstTrial reports whether the trial is that of the leader's first question, which came before any survey.
+func (e *end) isFirstTrial() bool { return e.path == nil && e.trialNumber == 1 }
 
 // connected is the outcome of connecting the pair at a position.
 type connected struct {
@@ -60,6 +76,7 @@ type connected struct {
 func (e *end) connectTrial(ctx context.Context, theirs []endpoints, class fabric.Class) []error {
 	ctx, cancel := e.channel.Context(ctx)
 	defer cancel()
+	isMove := e.path != nil
 	failed := make([]error, len(e.trial))
 	outcomes := make(chan connected, len(e.trial))
 	pending := map[int]*Pair{}
@@ -72,7 +89,7 @@ func (e *end) connectTrial(ctx context.Context, theirs []endpoints, class fabric
 			outcome := connected{position: i}
 			defer func() { outcomes <- outcome }()
 			defer task.Recover(func(err error) { outcome.err = err })
-			outcome.err = p.connect(ctx, theirs[i], class)
+			outcome.err = p.connectInTurn(ctx, theirs[i], class, isMove)
 		}
 		if len(e.trial) == 1 {
 			connect()
@@ -88,7 +105,7 @@ func (e *end) connectTrial(ctx context.Context, theirs []endpoints, class fabric
 			delete(pending, o.position)
 			if o.err != nil {
 				failed[o.position] = errs.Join(o.err, e.discard(o.position))
-			} else if late == nil && e.path != nil {
+			} else if late == nil && isMove {
 				// Where calls are slow or queued, the others are given as much longer.
 				late = time.After(max(connectGrace, 2*time.Since(start)))
 			}

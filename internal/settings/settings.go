@@ -193,6 +193,10 @@ func parse(env Env) (s *Settings, table []Variable, problems []Problem) {
 			problems = append(problems, Problem{Name: name, Idle: true, Message: fmt.Sprintf("%s=%s is not a setting that Keel supports, and has no effect on it", name, printable(env[name]))})
 		}
 	}
+	// NCCL itself then takes a NIC at any distance.
+	if s.IB.SubnetAware {
+		s.SpareLevel = cmp.Or(s.SpareLevel, SYS)
+	}
 	s.SpareLevel = cmp.Or(s.SpareLevel, s.GDRLevel, PXB)
 	s.Socket.limitStreams()
 	return s, table, append(problems, s.conflicts(env)...)

@@ -74,7 +74,7 @@ func (s *Settings) table() []Variable {
 		{"NCCL_IB_MQP_RETRY_CNT", "34", "How often to repeat a queue pair transition that timed out.", bounded(&ib.ModifyRetries, 0, most)},
 		{"NCCL_IB_MQP_RETRY_SLEEP_MSEC", "100", "The pause before the first such repeat; each later one is longer by as much.", bounded(&ib.ModifyPauseMillis, 0, most)},
 		{"NCCL_IB_MQP_RETRY_ALL", "0", "1 repeats a transition after any error.", flag(&ib.ModifyRetryAll)},
-		{"NCCL_IB_SUBNET_AWARE_ROUTING", "0", "1 connects RoCE ports of one subnet where the devices' own are not, without trying those first. GPU memory may then use any NIC.", flag(&ib.SubnetAware)},
+		{"NCCL_IB_SUBNET_AWARE_ROUTING", "0", "1 connects RoCE ports of one subnet where the devices' own are not, without trying those first. `NCCL_KEEL_SPARE_LEVEL` is then `SYS` unless it is set.", flag(&ib.SubnetAware)},
 		{"NCCL_IB_SUBNET_PREFIX_LEN", "24", "The length of an IPv4 subnet's prefix, for that.", bounded(&ib.SubnetBits, 1, 32)},
 		{"NCCL_IB_QUERY_PORT_SPEED", "1", "Asks libibverbs for a port's effective rate, such as a bond's, where it can tell.", flag(&ib.QuerySpeed)},
 		{"NCCL_IBVERBS_LIB", "", "A file to try before libibverbs.so.1.", text(&ib.Library, "a name or path")},

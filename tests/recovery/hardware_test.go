@@ -9,6 +9,7 @@ import (
 
 	"keel/ncclnet"
 	"keel/tests/simnic"
+	"keel/tests/stopwatch"
 )
 
 func of(provider simnic.Provider) func(*simnic.Config) {
@@ -109,4 +110,14 @@ func TestTrafficClassIsAlsoTheServiceLevel(t *testing.T) {
 	for _, qp := range s.nic.QPs() {
 		s.assert(qp.SL == 3 && qp.TrafficClass == 3, "got %+v", qp)
 	}
+}
+
+// On isolated rails, connecting to another rail's address takes a worker until the kernel gives up.
+func TestMoveDoesNotWaitForAddressesOfOtherRails(t *testing.T) {
+	const resolving = 2 * time.Second
+	s := patientSite(t, layout{nics: 3, rails: true, env: watchful, adjust: func(c *simnic.Config) { c.ResolveTimeout = resolving }})
+	c := s.connectMany(8)
+	c.plan()
+	s.nic.Impair("a0", 1, simnic.Impairment{Mute: true})
+	stopwatch.Within(t, resolving/2, "the move", c.finish)
 }

@@ -193,3 +193,41 @@ func TestFaultSweepOfAMove(t *testing.T) {
 		}
 	}
 }
+
+func TestSpareGivesUpLockedMemoryThatANewConnectionNeeds(t *testing.T) {
+	st := newSite(t, layout{rails: true}).connect().plan(shape{receives: 20})
+	st.ok(st.register(&st.rx.Conn, st.allocate(8<<20)))
+	st.nic.PortDown("a0", 0)
+	st.awaitRoute("a1", "b1")
+	st.nic.Heal()
+	st.nic.LimitPinned(st.nic.Pinned())
+	st.site.connect().prove()
+	st.finish()
+}
+
+func TestSpareThatCannotBeBuiltDoesNotEndConnecting(t *testing.T) {
+	s := newSite(t, layout{rails: true, adjust: func(c *simnic.Config) {
+		c.Devices[1].MaxCQEs = 1
+		c.Devices[3].MaxCQEs = 1
+	}})
+	s.nic.PortDown("a0", 0)
+	defer time.AfterFunc(50*time.Millisecond, s.nic.Heal).Stop()
+	s.connect().prove()
+	s.awaitRoute("a0", "b0")
+	s.nic.TakeViolations()
+}
+
+func TestDescriptorThatCannotBeKeptCostsOnlyTheSpare(t *testing.T) {
+	s := newSite(t, layout{near: 2, memory: dmaBuf})
+	st := s.connect()
+	var limit unix.Rlimit
+	s.ok(unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	defer func() { s.ok(unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)) }()
+	m := s.allocate(4096)
+	// This leaves one descriptor, which is the caller's own for the dma-buf.
+	free := must(m.gpu.DMABuf())(s)
+	s.ok(unix.Close(free))
+	s.ok(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(free + 1), Max: limit.Max}))
+	s.ok(s.register(&st.rx.Conn, m))
+	s.assert(len(s.b.logged("the connection has no spare")) == 1, "the log does not tell")
+}

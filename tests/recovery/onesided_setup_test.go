@@ -169,3 +169,20 @@ func TestOneSidedLanesAgreeOnECEOptions(t *testing.T) {
 		}
 	}
 }
+
+// A lane would keep a distant spare for good, and NCCL registers GPU memory only afterwards.
+func TestLostARPRequestsDoNotCostGPUWindows(t *testing.T) {
+	rig := harness.Sim.With("NCCL_IB_MQP_RETRY_SLEEP_MSEC=20").WithNIC(func(c *simnic.Config) {
+		c.Peermem = true
+		c.ResolveTimeout = time.Millisecond
+		for i := range c.Devices {
+			c.Devices[i].Ports = []simnic.Port{{GIDs: []simnic.GID{simnic.V2(fmt.Sprint("10.0.0.", i+1))}}}
+		}
+		c.Devices = append(c.Devices, simnic.Device{Ports: []simnic.Port{{GIDs: []simnic.GID{simnic.V2("10.0.0.3")}}}})
+	})
+	tm := newTeam(t, rig.With("NCCL_KEEL_STALL_TIMEOUT=0.02", "NCCL_KEEL_FAILBACK_DELAY=0.01"), 2)
+	tm.NIC().Blackhole("sim1", 0, true)
+	defer time.AfterFunc(500*time.Millisecond, tm.NIC().Heal).Stop()
+	tm.Contexts(harness.Contexts(1))
+	tm.Windows(4096, harness.CUDA, 0)
+}

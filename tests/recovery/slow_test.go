@@ -130,9 +130,9 @@ func TestSlowMemberGetsASmallerShareUntilItRecovers(t *testing.T) {
 // Then the caller finds both members finished at once, and learns nothing of their rates.
 func TestSharesEvenOutOnLinksThatOutrunTheCaller(t *testing.T) {
 	l := fusedPair
-	l.env = watchful
+	l.env = env{"NCCL_KEEL_STALL_TIMEOUT": "0.1"}
 	f := patientSite(t, l).connect().flood(64<<10, 2)
-	f.nic.Impair("a1", 1, simnic.Impairment{Rate: 1 << 20})
+	f.nic.Impair("a1", 1, simnic.Impairment{Rate: 4 << 20})
 	f.runUntil("the slow member", func() bool { return f.a.flow().SlowNIC == "a1" })
 	f.nic.Impair("a1", 1, simnic.Impairment{})
 	f.runUntil("even shares", func() bool { return f.a.flow().SlowNIC == "" && f.shareOf("a1", "a0") == 0.5 })

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+	"time"
 
 	"keel/ncclnet"
 	"keel/tests/simnic"
@@ -28,13 +29,14 @@ func TestSpareLevelSaysHowFarGPUMemoryMoves(t *testing.T) {
 		env      env
 		farthest int
 	}{
-		"Default":           {nil, 0},
-		"PHB":               {env{"NCCL_KEEL_SPARE_LEVEL": "phb"}, 1},
-		"SYS":               {anywhere, 2},
-		"FollowsNCCL":       {env{"NCCL_NET_GDR_LEVEL": "PHB"}, 1},
-		"FollowsItsNumbers": {env{"NCCL_NET_GDR_LEVEL": "5"}, 2},
-		"NeverBelowPXB":     {env{"NCCL_NET_GDR_LEVEL": "LOC"}, 0},
-		"OverridesNCCL":     {env{"NCCL_NET_GDR_LEVEL": "SYS", "NCCL_KEEL_SPARE_LEVEL": "PXB"}, 0},
+		"Default":                   {nil, 0},
+		"PHB":                       {env{"NCCL_KEEL_SPARE_LEVEL": "phb"}, 1},
+		"SYS":                       {anywhere, 2},
+		"FollowsNCCL":               {env{"NCCL_NET_GDR_LEVEL": "PHB"}, 1},
+		"FollowsItsNumbers":         {env{"NCCL_NET_GDR_LEVEL": "5"}, 2},
+		"NeverBelowPXB":             {env{"NCCL_NET_GDR_LEVEL": "LOC"}, 0},
+		"FollowsSubnetAwareRouting": {env{"NCCL_IB_SUBNET_AWARE_ROUTING": "1"}, 2},
+		"OverridesNCCL":             {env{"NCCL_NET_GDR_LEVEL": "SYS", "NCCL_KEEL_SPARE_LEVEL": "PXB"}, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
 			st := newSite(t, twoCPUs(dmaBuf, with(c.env, "NCCL_KEEL_RECOVERY_TIMEOUT", "0.05"))).connect()
@@ -92,12 +94,17 @@ func TestPortThatWasDownAtTheStartBecomesASpare(t *testing.T) {
 	st := newSite(t, layout{rails: true, near: 2, memory: dmaBuf, adjust: func(c *simnic.Config) {
 		c.Devices[1].Ports[0].Down = true
 		c.Devices[3].Ports[0].Down = true
+		c.Devices[1].Ports[0].GIDs = []simnic.GID{simnic.V2("fe80::1")}
 	}}).connect()
 	st.prove()
 	st.nic.KillDevice("a0")
 	st.awaitState("recovering", func() {})
 	st.nic.PortUp("a1", 0)
 	st.nic.PortUp("b1", 0)
+	// A link comes up before it is given its address.
+	st.await("the event", func() bool { return len(st.a.logged("a1 reports")) > 0 })
+	during(10*time.Millisecond, func() {})
+	st.nic.SetGID("a1", 1, 1, simnic.V2("10.1.1.1"))
 	st.prove()
 	st.awaitRoute("a1", "b1")
 }

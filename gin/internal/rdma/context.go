@@ -217,6 +217,10 @@ func (c *Context) Start() {
 		if m == nil {
 			continue
 		}
+		// Some NICs keep the completions of a proof that was given up, which the data path would take for its own.
+		for found := true; found; {
+			_, found, _ = m.cq.Poll() // the data path reports a CQ that cannot be polled
+		}
 		budget := m.cq.Depth
 		if budget < c.withFlushLane(m.lanes)*c.depth {
 			budget -= min(slack, budget/4)

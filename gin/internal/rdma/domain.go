@@ -57,6 +57,16 @@ func (d *Domain) spares() []*fabric.NIC {
 	})
 }
 
+// checkGPU returns why a spare may not carry GPU memory, or nil. A lane keeps its NIC for good, so that must be
+// as near to the GPU as the one that NCCL chose, unless NCCL itself would have taken any.
+func (d *Domain) checkGPU(nic *fabric.NIC) error {
+	farthest := settings.PXB
+	if d.in.Settings.IB.SubnetAware {
+		farthest = settings.SYS
+	}
+	return path.CheckGPU(d.device, nic, farthest)
+}
+
 var errNoKeys = path.Failure{Kind: path.Conclusive, Text: "the group's windows have no keys for a further NIC"}
 
 // use returns the member that a NIC is or becomes. It stays one until [Domain.leave].
@@ -171,8 +181,7 @@ func (d *Domain) register(r *mem.Region, w *datapath.Window, own *datapath.Remot
 			continue
 		}
 		if d.isSpare(member) && r.Memory().GPU {
-			// A lane keeps its NIC for good, so that must be as near to the GPU as the one that NCCL chose.
-			if err := path.CheckGPU(d.in.Settings, d.device, nic, settings.PXB); err != nil {
+			if err := d.checkGPU(nic); err != nil {
 				return true, errs.Remote.Errorf("%w", err)
 			}
 		}

@@ -57,7 +57,9 @@ type attempt struct {
 	// err is why the present queue pair will not do, and cause why the first did not.
 	err, cause error
 	// provable says that both ends are connected.
-	provable        bool
+	provable bool
+	// onSpare says that this end is not on one of the device's own NICs.
+	onSpare         bool
 	home, candidate path.Candidate
 	search          *path.Search // a leader's, from its first failure on
 }
@@ -74,12 +76,12 @@ func (c *Context) buildAtHome() error {
 	return nil
 }
 
-// note takes the outcome of a step of a lane. It returns a fault of this host, which another NIC would only hide.
+// note takes the outcome of a step of a lane. It returns a fault of this host at home, which another NIC would only hide.
 func (a *attempt) note(err error, reached stage) error {
 	switch {
 	case err == nil:
 		a.stage = reached
-	case fabric.Unreachable(err) || errors.As(err, new(path.Failure)):
+	case fabric.Unreachable(err) || errors.As(err, new(path.Failure)) || a.onSpare && errs.ClassOf(err) != errs.Internal:
 		a.err = err
 	default:
 		return err
@@ -91,25 +93,39 @@ func (a *attempt) note(err error, reached stage) error {
 func (c *Context) build(ctx context.Context, position int, port path.Port) error {
 	a := &c.setUp.attempts[position]
 	a.fresh = true
+	a.onSpare = !port.Member
 	c.lanes[position].near = laneEnd{Port: port}
 	if port.Failure.Kind != path.NoFailure {
 		return a.note(port.Failure, built)
 	}
+	acquire := func() error { return c.acquire(ctx, position, port) }
+	if a.onSpare {
+		return a.note(acquire(), built)
+	}
+	return a.note(c.Fabric.WithRecall(acquire), built)
+}
+
+// acquire gives a lane its queue pair, and with the first on a NIC that member's queue.
+func (c *Context) acquire(ctx context.Context, position int, port path.Port) error {
 	member, err := c.memberOn(ctx, c.Fabric.Ports[port.NIC])
 	if err != nil {
-		return a.note(err, built)
+		return err
 	}
 	if err := c.newQP(ctx, position, member, port); err != nil {
-		return a.note(errs.Join(err, c.closeIfIdle(member)), built)
+		return errs.Join(err, c.closeIfIdle(member))
 	}
 	c.members[member].lanes++
-	return a.note(nil, built)
+	return nil
 }
 
 func (c *Context) ports() []path.Port {
 	if c.setUp.survey == nil {
 		spares := slices.DeleteFunc(c.domain.spares(), func(nic *fabric.NIC) bool { return nic.Device.MaxWRs < c.depth })
 		c.setUp.survey = path.Survey(c.Device.NICs, spares)
+		// NCCL registers GPU memory only after it has created the context.
+		for i, spare := range spares {
+			c.setUp.survey[len(c.Device.NICs)+i].LastResort = (c.Device.PeerMemory || c.Device.DMABuf) && c.domain.checkGPU(spare) != nil
+		}
 	}
 	return c.setUp.survey
 }
@@ -365,7 +381,7 @@ func (c *Context) addFlushLanes(ctx context.Context) error {
 		}
 		address, err := m.nic.Address()
 		if err == nil {
-			err = c.newQP(ctx, position, member, path.Port{Address: address})
+			err = c.Fabric.WithRecall(func() error { return c.newQP(ctx, position, member, path.Port{Address: address}) })
 		}
 		if err == nil {
 			err = ln.qp.Loop(ctx, address)

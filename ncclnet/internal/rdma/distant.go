@@ -2,7 +2,7 @@ package rdma
 
 // A distant spare reaches the GPU through a CPU. That may not work at all, so the spare first reads each buffer.
 //
-// NCCL flushes there as it does nearby, and a flush already takes the NIC that wrote the data. But NCCL
+// NCCL flushes there as it does nearby, and a flush already takes the NICs of the present path. But NCCL
 // would not choose LL128 there, which trusts a line of 128 bytes once its last word has changed. A
 // plugin cannot revoke that choice. It can keep the writes in order, by doing without relaxed ordering.
 
@@ -21,7 +21,7 @@ import (
 func (l *link) isDistant(pd *verbs.PD) bool {
 	c := l.comm
 	i := slices.IndexFunc(c.Fabric.Ports, func(nic *fabric.NIC) bool { return nic.PD == pd })
-	return path.IsDistant(c.Settings, c.Device, c.Fabric.Ports[i])
+	return path.IsDistant(c.Device, c.Fabric.Ports[i])
 }
 
 // readNewRegions has the path in preparation read those that it has not read yet.

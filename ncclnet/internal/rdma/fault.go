@@ -95,6 +95,7 @@ func (l *link) breakPath(f path.Fault) {
 	l.fault.Pairs |= f.Pairs
 	if l.fault.Err == nil && !l.fenced {
 		l.fault.Err = f.Err
+		l.broken.Store(true)
 		l.data.Pause()
 		l.comm.Channel.Wake.Raise()
 	}
@@ -111,6 +112,9 @@ func (l *link) Break(f path.Fault) {
 
 // Fault implements [path.Traffic].
 func (l *link) Fault() path.Fault {
+	if !l.broken.Load() {
+		return path.Fault{}
+	}
 	l.data.Lock()
 	defer l.data.Unlock()
 	return l.fault

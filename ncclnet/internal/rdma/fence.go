@@ -5,11 +5,15 @@ package rdma
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"keel/internal/clock"
 	"keel/internal/errs"
+	"keel/internal/fabric"
 	"keel/internal/path"
 	"keel/internal/task"
 )
@@ -47,17 +51,26 @@ func (l *link) stop() (err error) {
 	})
 	if lanes && !l.lanesStopped {
 		for _, lane := range l.lanes {
-			err = errs.Join(err, lane.QP.Halt())
+			err = errs.Join(err, halt(lane.QP))
 		}
 		l.lanesStopped = err == nil
 	}
 	if loopbacks && !l.loopbacksStopped {
 		for _, p := range l.path {
 			if qp := p.Loopback(); qp != nil {
-				err = errs.Join(err, qp.Halt())
+				err = errs.Join(err, halt(qp))
 			}
 		}
 		l.loopbacksStopped = err == nil
+	}
+	return err
+}
+
+// halt excuses only a NIC that is dead, or that the kernel has removed. On any other, the queue pair may still run.
+func halt(qp *fabric.QP) error {
+	err := qp.Halt()
+	if qp.NIC.Dead() || errors.Is(err, unix.EIO) || errors.Is(err, unix.ENODEV) {
+		return nil
 	}
 	return err
 }
@@ -95,7 +108,7 @@ func (l *link) insistOnStopping(ctx context.Context) error {
 	deadline := clock.Now().Add(l.comm.Settings.RecoveryTimeout)
 	return task.Poll(ctx, func() (bool, error) {
 		err := l.stop()
-		if err == nil || l.path.Explains(err) {
+		if err == nil {
 			return true, nil
 		}
 		if clock.Now() > deadline {

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"keel/internal/core"
 	"keel/internal/datapath"
@@ -87,6 +88,9 @@ type link struct {
 	stopping                       sync.Mutex
 	lanesStopped, loopbacksStopped bool
 
+	// broken says that fault has an error. It spares a sound connection the owner word.
+	broken atomic.Bool
+
 	// The owner word guards these.
 	fenced bool
 	halted bool       // for good
@@ -128,6 +132,7 @@ func (l *link) receives() bool { return l.comm.Kind == datapath.Receive }
 
 // Run implements [comm.Transport].
 func (l *link) Run(ctx context.Context) error {
+	growStack()
 	setup, cancel := l.comm.SetupContext(ctx)
 	err := l.keeper.Connect(setup)
 	cancel()
@@ -139,6 +144,18 @@ func (l *link) Run(ctx context.Context) error {
 	}
 	return err
 }
+
+// growStack takes at once the stack that connecting needs. Go would get there by doubling
+// three times, and each time copy every frame, which is a twentieth of a connection's cost.
+//
+//go:noinline
+func growStack() {
+	var room [10 << 10]byte
+	use(room[:])
+}
+
+//go:noinline
+func use([]byte) {}
 
 // conclude finishes what the peer had satisfied before the channel ended.
 func (l *link) conclude(e *peer.Ending) {

@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/fabric"
@@ -48,13 +50,20 @@ func (l *link) Register(handle *datapath.Region, r *mem.Region) error {
 	default:
 		return err
 	}
-	return r.ReleaseDescriptor(recovers && len(path.Spares(c.Settings, c.Fabric, c.Device, true)) > 0)
+	if err := r.ReleaseDescriptor(recovers && m.DMABuf != nil && len(path.Spares(c.Settings, c.Fabric, c.Device, true)) > 0); err != nil {
+		c.Log.Infof("%s: %v; while that memory is registered, the connection has no spare", l, err)
+	}
+	return nil
 }
 
 // registerOnPath readies the present path for one more region. It needs Registering.
 func (l *link) registerOnPath(r *mem.Region) error {
 	if r.Memory().GPU {
-		if err := l.equipForGPU(context.Background(), l.path); err != nil {
+		err := l.equipForGPU(context.Background(), l.path)
+		if errors.Is(err, unix.ENOMEM) && !l.path.HasSpare(l.comm.Device) {
+			err = l.comm.Fabric.WithRecall(func() error { return l.equipForGPU(context.Background(), l.path) })
+		}
+		if err != nil {
 			return err
 		}
 		l.comm.Locked(l.attachLoopbacks)
@@ -73,7 +82,7 @@ func (l *link) flushes() bool { return l.receives() && !l.comm.Settings.IB.NoFlu
 func (l *link) equipForGPU(ctx context.Context, pairs path.Path) error {
 	c := l.comm
 	for _, p := range pairs {
-		if err := path.CheckGPU(c.Settings, c.Device, p.NIC, c.Settings.SpareLevel); err != nil {
+		if err := path.CheckGPU(c.Device, p.NIC, c.Settings.SpareLevel); err != nil {
 			return err
 		}
 		equipped := slices.ContainsFunc(pairs, func(other *path.Pair) bool { return other.NIC == p.NIC && other.Loopback() != nil })

@@ -54,7 +54,11 @@ func (l *link) Switch(ctx context.Context, next path.Path, received []byte) (sen
 	lack := l.Prepare(ctx, next)
 	l.stopping.Lock()
 	defer l.stopping.Unlock()
-	l.data.Lock()
+	if l.path == nil {
+		l.data.LockBeforeUse()
+	} else {
+		l.data.Lock()
+	}
 	defer l.data.Unlock()
 	if l.halted || l.data.Failed() {
 		return nil, context.Canceled
@@ -107,6 +111,7 @@ func (l *link) attach(next path.Path) {
 	l.loopbacksStopped = false
 	l.fenced = false
 	l.fault = path.Fault{}
+	l.broken.Store(false)
 	l.exhausted = false
 
 	// The pairs take turns, so that a run of lanes covers them evenly.

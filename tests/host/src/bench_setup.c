@@ -48,15 +48,16 @@ void bench_serial(void) {
   plugin_open(&plugin);
   size_t count = option("connections");
   struct pair *pairs[count];
-  pairs_close(pairs_open(&plugin, 1, 0), 1);
   size_t first_message = option("size");
-  struct snapshot before = snapshot();
+  double descriptors = count_descriptors();
+  pairs_close(pairs_open(&plugin, 1, 0), 1);
+  double start = now_ns();
   for (size_t i = 0; i < count; i++) {
     pairs[i] = pairs_open(&plugin, 1, first_message);
     if (first_message) pair_verify(pairs[i], 1);
   }
-  report("us_each", (now_ns() - before.ns) / 1e3 / (double)count);
-  report_since(&before, 1);
+  report("us_each", (now_ns() - start) / 1e3 / (double)count);
+  report("descriptors", count_descriptors() - descriptors);
   for (size_t i = 0; i < count; i++) pairs_close(pairs[i], 1);
   plugin_close(&plugin);
 }
