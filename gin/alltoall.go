@@ -164,11 +164,19 @@ func (a *Alltoall) awaitPeers(ctx context.Context) error {
 
 // Alltoall exchanges equal blocks, which fill both buffers, and waits until that is done.
 func (c *Context) Alltoall(ctx context.Context, send, receive []byte) error {
-	// Rounding up makes buffers that differ, or that do not divide, short ones.
-	a := c.NewAlltoall(send, receive, (max(len(send), len(receive))+c.group.size-1)/c.group.size, AlltoallOptions{})
+	a := c.lastAlltoall.Swap(nil)
+	if a == nil || !a.plan.Resume(send, receive) {
+		// Rounding up makes buffers that differ, or that do not divide, short ones.
+		size := (max(len(send), len(receive)) + c.group.size - 1) / c.group.size
+		a = c.NewAlltoall(send, receive, size, AlltoallOptions{})
+	}
 	err := a.Start()
 	if err == nil {
 		err = a.Wait(ctx)
+	}
+	if err == nil && a.plan.Suspend() {
+		c.lastAlltoall.Store(a)
+		return nil
 	}
 	return errs.Join(err, a.Close(ctx))
 }

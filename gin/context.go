@@ -3,6 +3,7 @@ package gin
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 	"time"
 
 	"keel/gin/internal/alltoall"
@@ -21,6 +22,8 @@ type Context struct {
 	group   *Group
 	queue   *engine.Queue
 	mailbox *alltoall.Mailbox
+	// lastAlltoall spares a call of Alltoall on the same small buffers its set-up. It holds no memory of the user's.
+	lastAlltoall atomic.Pointer[Alltoall]
 
 	// The queue's lock guards the rest.
 	failures failures

@@ -54,7 +54,8 @@ func Advance(spans []Span, n int) []Span {
 
 // quickBytes is the most that a call may move without telling the scheduler, which
 // costs 100 ns and may wake a thread. Such a call holds up a collection for 0.3 ms.
-const quickBytes = 1 << 20
+// The addition is for the headers around a payload of 1 MiB.
+const quickBytes = 1<<20 + 4<<10
 
 // Send writes as much of spans as the socket takes.
 func (f FD) Send(spans []Span) (int, error) {

@@ -93,10 +93,11 @@ func (s *Stream) wake() {
 // Wake makes the goroutine that waits for the stream repeat its attempt.
 func (s *Stream) Wake() { s.locked(s.wake) }
 
-// mutedBytes is how much a muted socket takes in silence. More would make the kernel resize its buffer.
-const mutedBytes = 16 << 10
+// mutedBytes is how much a muted socket takes in silence. The kernel raises the limit of its buffer to
+// match. With 16 KiB, the wake-ups made an alltoall of 64 KiB take 48 µs instead of 35.
+const mutedBytes = 2 << 20
 
-// Mute keeps small arrivals from waking any thread, for a time in which a caller polls the stream.
+// Mute keeps arrivals from waking any thread, for a time in which a caller polls the stream.
 // What is unread when that ends wakes the goroutine that waits.
 func (s *Stream) Mute(on bool) {
 	s.mu.Lock()

@@ -20,8 +20,8 @@ import (
 )
 
 // spareYield is how often a spinner lets goroutines run although they seem to have a processor.
-// It is several round trips on loopback, so that a quick exchange never meets it.
-const spareYield = 100 * time.Microsecond
+// Each time wakes a thread, which on a busy host takes the core of another rank.
+const spareYield = time.Millisecond
 
 // spinning counts the waits that hold a processor.
 var spinning atomic.Int32

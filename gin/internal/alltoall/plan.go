@@ -8,6 +8,7 @@ import (
 	"keel/gin/internal/engine"
 	"keel/internal/errs"
 	"keel/internal/mem"
+	"keel/verbs"
 )
 
 // Algorithm is how blocks move.
@@ -47,6 +48,8 @@ type buffer struct {
 	window *engine.Window
 	base   int
 	own    bool // the window was made for it
+	// former is where bytes lay, while the plan is suspended.
+	former verbs.Memory
 }
 
 func (b *buffer) span(rank int) engine.Span {
@@ -138,6 +141,29 @@ func (p *Plan) Release() (err error) {
 		}
 	}
 	return err
+}
+
+// Suspend lets go of the buffers of a plan that is not running, and reports whether it may be
+// resumed. One that has windows may not, since a window keeps its memory.
+func (p *Plan) Suspend() bool {
+	if p.send.window != nil || p.receive.window != nil {
+		return false
+	}
+	for _, b := range [...]*buffer{&p.send, &p.receive} {
+		b.former = mem.Of(b.bytes)
+		b.bytes = nil
+	}
+	return true
+}
+
+// Resume takes the buffers back, and reports whether they lie where they did, so that the plan's checks still hold.
+func (p *Plan) Resume(send, receive []byte) bool {
+	if mem.Of(send) != p.send.former || mem.Of(receive) != p.receive.former {
+		return false
+	}
+	p.send.bytes = send
+	p.receive.bytes = receive
+	return true
 }
 
 // Start begins an exchange, and does not wait. If the plan is at fault, the peers' exchanges fail too.

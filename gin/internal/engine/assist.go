@@ -53,7 +53,6 @@ func (e *Engine) removeQueue(q *Queue) {
 // Wait repeats check, which is to advance the queue, until it reports done or fails, or ctx ends.
 func (q *Queue) Wait(ctx context.Context, check func() (done bool, err error)) error {
 	if q.server != nil {
-		q.enterService()
 		defer q.leaveService()
 	}
 	q.waiters.Add(1)
@@ -111,7 +110,6 @@ func (q *Queue) Polled() {
 	}
 	defer q.polling.Unlock()
 	if q.server != nil {
-		q.enterService()
 		defer q.leaveService()
 	}
 	moves := q.moves.Load()

@@ -184,6 +184,7 @@ func (q *Queue) Post(o *Operation, observer Observer) error {
 	if err := o.check(q); err != nil {
 		return err
 	}
+	q.service.noteReturn()
 	r, err := q.newRecord()
 	if err != nil {
 		return err
@@ -295,6 +296,7 @@ func (q *Queue) Advance() error {
 	if q.Closed() {
 		return ErrContextClosed
 	}
+	q.service.noteReturn()
 	if !q.attended.Load() {
 		q.attended.Store(true)
 	}
@@ -317,11 +319,24 @@ func (q *Queue) advanceAll() {
 func (q *Queue) advanceOperations(visits int) (moved bool) {
 	data := q.lanes.Data
 	before := data.Returned()
+	if q.server != nil {
+		// An eager put has finished at its post. Taking it back first spares a poll that would find nothing.
+		q.visit(visits)
+	}
 	if err := data.Progress(); err != nil {
 		for rank := range q.targets {
 			q.lanes.Abandon(rank, err)
 		}
 	}
+	q.visit(visits)
+	if q.Idle() && q.operating.Load() {
+		q.operating.Store(false)
+	}
+	return data.Returned() != before
+}
+
+// visit reaps and feeds up to so many busy ranks, in turn.
+func (q *Queue) visit(visits int) {
 	if visits >= len(q.busy) {
 		q.turn = 0
 	}
@@ -338,8 +353,4 @@ func (q *Queue) advanceOperations(visits int) (moved bool) {
 		q.busy[q.turn] = q.busy[last]
 		q.busy = q.busy[:last]
 	}
-	if q.Idle() && q.operating.Load() {
-		q.operating.Store(false)
-	}
-	return data.Returned() != before
 }

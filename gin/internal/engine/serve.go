@@ -18,24 +18,26 @@ const (
 
 // service is how a queue's caller serves the peers. The queue's lock guards it.
 type service struct {
-	// left is when the caller last returned, and prompt how often in a row it has come straight back.
-	left   time.Time
+	// left is when the caller last returned from a wait, or zero if it is back.
+	left time.Time
+	// prompt is how often in a row it has come straight back.
 	prompt int
 }
 
-// enterService is for the start of a wait.
-func (q *Queue) enterService() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	s := &q.service
-	if time.Since(s.left) < promptGap {
+// noteReturn is for each post and each advance.
+func (s *service) noteReturn() {
+	switch {
+	case s.left.IsZero():
+		return
+	case time.Since(s.left) < promptGap:
 		s.prompt++
-	} else {
+	default:
 		s.prompt = 0
 	}
+	s.left = time.Time{}
 }
 
-// leaveService is for its end, after which the caller may make no further call.
+// leaveService is for the end of a wait, after which the caller may make no further call.
 func (q *Queue) leaveService() {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -43,7 +43,7 @@ func (a *attendance) add(t *target) {
 }
 
 // Serve applies what has arrived for this rank, and reports whether there was anything. It does not
-// wait, and needs no owner word. From then on small operations may wait for the next Serve or [Context.Leave].
+// wait, and needs no owner word. From then on operations may wait for the next Serve or [Context.Leave].
 func (c *Context) Serve() (moved bool) {
 	a := &c.attendance
 	if !a.mu.TryLock() {
