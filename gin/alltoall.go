@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"sync"
 	"time"
 
 	"keel/gin/internal/alltoall"
@@ -57,6 +58,8 @@ type AlltoallOptions struct {
 type Alltoall struct {
 	context *Context
 	plan    *alltoall.Plan
+	// closing makes a second caller of Close wait until the buffers are free.
+	closing sync.Mutex
 }
 
 // NewAlltoall prepares to exchange size bytes with each rank. The blocks lie in the
@@ -137,6 +140,8 @@ func (a *Alltoall) Cancel() { a.plan.Cancel() }
 // late peer's access then fails, and with it the context between the two ranks. A
 // buffer that lies in a window stays open to that peer, like the rest of the window.
 func (a *Alltoall) Close(ctx context.Context) (err error) {
+	a.closing.Lock()
+	defer a.closing.Unlock()
 	if !a.plan.Retire() {
 		return nil
 	}

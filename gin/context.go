@@ -22,7 +22,7 @@ type Context struct {
 	group   *Group
 	queue   *engine.Queue
 	mailbox *alltoall.Mailbox
-	// lastAlltoall spares a call of Alltoall on the same small buffers its set-up. It holds no memory of the user's.
+	// lastAlltoall spares a call of Alltoall on the same buffers its set-up. It keeps no slice of the user's alive.
 	lastAlltoall atomic.Pointer[Alltoall]
 
 	// The queue's lock guards the rest.
@@ -206,7 +206,8 @@ func (c *Context) setSignalWait(w *signalWait) (before *signalWait) {
 	return before
 }
 
-// Close releases the context, with its requests and what is unfinished. It waits for no peer.
+// Close releases the context, with its requests and what is unfinished. It waits for no peer, but
+// on TCP gives them up to half a second to confirm the small blocks of an exchange that is done.
 func (c *Context) Close() error {
 	if c == nil {
 		return nil

@@ -18,7 +18,7 @@ func (w *Window) Engine() *engine.Window { return w.window }
 func (g *Group) Posted() (n uint32) {
 	for _, c := range g.conns {
 		if c.Err() == nil {
-			n += c.Gate().Posted() - c.Gate().Done()
+			n += c.Internals().Data.Posted() - c.Internals().Data.Done()
 		}
 	}
 	return n

@@ -51,7 +51,7 @@ func (g *Group) Err() error { return context.Cause(g.life) }
 // watch fails the group when a link does, also between collective calls.
 func (g *Group) watch() {
 	for rank, c := range g.conns {
-		c.Gate().Anchor().Quiet.Store(true)
+		c.Internals().Anchor().Quiet.Store(true)
 		g.tasks.Go(func() {
 			select {
 			case <-c.Done():

@@ -37,6 +37,7 @@ type Group struct {
 	engine     *engine.Engine
 	tasks      task.Group
 	undo       undo.Stack
+	closing    sync.Once
 
 	// collective is held during a collective call, and guards these.
 	collective sync.Mutex
@@ -120,22 +121,24 @@ func (g *Group) String() string {
 	return fmt.Sprintf("rank %d of %d on %s", g.rank, g.size, g.in.Node.Self())
 }
 
-// Close releases the group, with its contexts and windows. It waits for no peer, so
-// ranks that are to finish their operations first call [Context.Fence] before it.
+// Close releases the group, with its contexts and windows. Like [Context.Close] it finishes
+// no operation, so ranks that need theirs finished call [Context.Fence] before it.
 // Other ranks may go on without this one: only their waits that need it fail.
 func (g *Group) Close() (err error) {
 	if g == nil {
 		return nil
 	}
+	// A second caller waits too, since it may be about to unmap a window's memory.
+	g.closing.Do(func() { err = g.release() })
+	return err
+}
+
+func (g *Group) release() (err error) {
 	g.mu.Lock()
-	again := g.closed
 	g.closed = true
 	g.end(engine.ErrClosed)
 	g.close()
 	g.mu.Unlock()
-	if again {
-		return nil
-	}
 	for _, c := range g.openContexts() {
 		err = errs.Join(err, c.Close())
 	}

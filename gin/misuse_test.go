@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -200,6 +201,51 @@ func TestClosingAnythingAtAnyTimeFromAnyGoroutineCrashesNothing(t *testing.T) {
 		}
 		playing.Wait()
 		ending.Wait()
+	})
+}
+
+func TestClosingAWindowEndsTheCopyingOfSmallBlocks(t *testing.T) {
+	onEachRig(t, func(t *testing.T, r rig) {
+		r.with(t, 2, func(w world) {
+			win := w.windows(t, 32)[0]
+			memory := win.Bytes()
+			early := w[0].c.NewAlltoall(memory[:16], memory[16:], 8, gin.AlltoallOptions{})
+			must(t, cmp.Or(early.Start(), win.Close()))
+			failures := w.each(func(i int, me *rank) error {
+				if i == 0 {
+					return early.Wait(me.ctx)
+				}
+				return me.c.Alltoall(me.ctx, fill(make([]byte, 16), 1), make([]byte, 16))
+			})
+			wantError(t, failures[0], ncclnet.ErrArgument, "closed")
+			if slices.Max(memory) != 0 {
+				t.Error("a block was copied into the closed window")
+			}
+		})
+	})
+}
+
+func TestANetworkMayBeClosedWhileAGroupFormsOnIt(t *testing.T) {
+	onEachRig(t, func(t *testing.T, r rig) {
+		random := rand.New(rand.NewPCG(seed.Value(), 0))
+		for range *sequences {
+			nets, listeners, handles := make([]*ncclnet.Net, 2), make([]*ncclnet.Listener, 2), make([]ncclnet.Handle, 2)
+			for i := range nets {
+				var err error
+				nets[i], err = ncclnet.Open(r.config(i, 2, "", nil).Net)
+				must(t, err)
+				listeners[i], err = nets[i].Listen(0)
+				must(t, err)
+				handles[i] = listeners[i].Handle()
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+			time.AfterFunc(time.Duration(random.IntN(10000))*time.Microsecond, func() { _ = nets[0].Close() })
+			make(world, 2).must(t, func(i int, _ *rank) error {
+				g, _ := gin.Connect(ctx, nets[i], listeners[i], handles, i) // either outcome will do
+				return cmp.Or(g.Close(), nets[i].Close())
+			})
+			cancel()
+		}
 	})
 }
 

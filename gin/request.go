@@ -239,5 +239,8 @@ func (c *Context) takeDue() (r *Request, was Request) {
 	}
 	r = c.due.pop()
 	r.busy = false
+	if r.callback != nil {
+		c.queue.BeforeCallback()
+	}
 	return r, *r
 }

@@ -54,6 +54,19 @@ func TestATargetIsServedAfterItsLastCallHoweverBusyItWas(t *testing.T) {
 	})
 }
 
+func TestATargetIsServedWhileItsCallbackRuns(t *testing.T) {
+	tcp(t).with(t, 2, func(w world) {
+		w.impatient(t)
+		windows := w.windows(t, 8)
+		add := func() error {
+			return cmp.Or(w[0].c.Accumulate(w[0].ctx, 1, windows[0].Word(0), 1), w[0].c.Flush(w[0].ctx, 1))
+		}
+		must(t, add())
+		request := w[1].c.NewRequest(func(_ *gin.Request, err error) error { return cmp.Or(err, add()) })
+		must(t, cmp.Or(request.Accumulate(0, windows[1].Word(0), 1), request.Wait(w[1].ctx)))
+	})
+}
+
 func TestALongWaitSleeps(t *testing.T) {
 	onEachRig(t, func(t *testing.T, r rig) {
 		for _, name := range []string{"signal", "barrier"} {

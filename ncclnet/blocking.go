@@ -68,6 +68,9 @@ func (s *Sender) SendBytes(ctx context.Context, b []byte) error {
 		return err
 	}
 	defer m.endTurn()
+	if err := s.Err(); err != nil {
+		return err
+	}
 	var size int
 	err = s.withFirst(func(first []byte) {
 		copy(first, headerMagic)
@@ -82,11 +85,13 @@ func (s *Sender) SendBytes(ctx context.Context, b []byte) error {
 	} else if m.request == nil {
 		return err // nothing has left
 	}
+	m.request = nil
 	return s.abortOn(err)
 }
 
 // ReceiveBytes waits for the next message of [Sender.SendBytes], puts it at the start
-// of b, and returns its size. The error is [io.EOF] if the sender has closed instead.
+// of b, and returns its size. The error is [io.EOF] if the sender has closed instead,
+// and matches [io.ErrUnexpectedEOF] if it has closed within the message.
 //
 // If b is too short, it returns the size that is needed with an error that matches
 // [io.ErrShortBuffer], and the message stays the next. So a nil b asks for the size.
@@ -114,7 +119,11 @@ func (r *Receiver) ReceiveBytes(ctx context.Context, b []byte) (int, error) {
 	if err == nil {
 		err = r.moveChunks(ctx, datapath.Receive, b)
 	}
+	if errors.Is(err, ErrPeerClosed) {
+		err = errs.Remote.Errorf("%s has closed within a message: %w", r.Peer(), io.ErrUnexpectedEOF)
+	}
 	if err != nil {
+		m.truncated = err
 		return 0, r.abortOn(err)
 	}
 	return m.size, nil
@@ -123,8 +132,8 @@ func (r *Receiver) ReceiveBytes(ctx context.Context, b []byte) (int, error) {
 // awaitHeader returns once the messenger has the size of the next message.
 func (r *Receiver) awaitHeader(ctx context.Context) error {
 	m := &r.state.messenger
-	if m.announced {
-		return nil
+	if m.announced || m.truncated != nil {
+		return m.truncated
 	}
 	arrived, err := r.moveFirst(ctx, datapath.Receive, firstSize)
 	if err != nil {
@@ -153,6 +162,8 @@ type messenger struct {
 	// announced says that first holds the start of a message of this size, which no call has taken yet.
 	announced bool
 	size      int
+	// truncated is why a message has arrived only in part. Later calls repeat it, and never report a clean end.
+	truncated error
 }
 
 func (m *messenger) endTurn() { <-m.turn }
@@ -196,7 +207,7 @@ func (c *Conn) equip(ctx context.Context, m *messenger) error {
 		return err
 	}
 	// These calls return their errors, and a sender that has finished is no cause for a warning.
-	c.comm.Data.Anchor().Quiet.Store(true)
+	c.comm.Anchor().Quiet.Store(true)
 	if m.first == nil {
 		m.first, err = cmem.Map(c.net.in.Ledger, firstSize)
 	}

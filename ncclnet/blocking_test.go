@@ -218,8 +218,14 @@ func TestHalfAMessageIsAnErrorAndNeverTheEnd(t *testing.T) {
 			if sent() == nil {
 				t.Error("the send has succeeded")
 			}
-			if _, err := receiver.ReceiveBytes(t.Context(), b); !errors.Is(err, ncclnet.ErrRemote) || errors.Is(err, io.EOF) {
-				t.Errorf("got %v", err)
+			if sender.SendBytes(t.Context(), nil) == nil {
+				t.Error("a later send has succeeded")
+			}
+			for range 2 {
+				_, err := receiver.ReceiveBytes(t.Context(), b)
+				if !errors.Is(err, ncclnet.ErrRemote) || errors.Is(err, io.EOF) || errors.Is(err, ncclnet.ErrPeerClosed) {
+					t.Errorf("got %v", err)
+				}
 			}
 		}
 	})

@@ -72,7 +72,7 @@ func (c *Conn) Register(m verbs.Memory) (*Region, error) {
 	}
 	handle, err := c.comm.Register(m)
 	if err != nil {
-		return nil, c.comm.Data.Anchor().Named(err)
+		return nil, c.comm.Anchor().Named(err)
 	}
 	s := c.state
 	s.caller.Lock()
@@ -154,9 +154,6 @@ func (c *Conn) Close() error {
 
 // Internals is for Keel's own packages. It may change in any release.
 func (c *Conn) Internals() *comm.Comm { return c.comm }
-
-// Gate is for Keel's own packages. It may change in any release.
-func (c *Conn) Gate() *datapath.Net { return c.comm.Data }
 
 func (c *Conn) usable() error {
 	ready, err := c.comm.Connected()

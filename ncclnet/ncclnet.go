@@ -58,7 +58,7 @@ type PeerError = peer.PeerError
 type Options struct {
 	// Env holds the NCCL_ settings. If nil they are read from the process's environment.
 	Env map[string]string
-	// Log, if set, gets each log line, from any goroutine.
+	// Log, if set, gets each log line, from any goroutine. It must not call into Keel, which may be holding a lock.
 	Log func(warning bool, line string)
 	// Ledger and Earlier are for Keel's own packages.
 	Ledger  *ledger.Ledger

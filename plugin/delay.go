@@ -37,7 +37,7 @@ func (l *listening) accept() (*ncclnet.Receiver, error) {
 	if l.failure == nil {
 		r, err := l.Accept()
 		if r != nil {
-			r.Gate().Anchor().Delay.Store(newDelay(l.in))
+			r.Internals().Anchor().Delay.Store(newDelay(l.in))
 		}
 		if err == nil {
 			return r, nil

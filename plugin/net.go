@@ -85,7 +85,7 @@ func keelConnect(ctx C.keel_ref, dev, trafficClass C.int, buffer unsafe.Pointer,
 		if !ready && err == nil {
 			return nil
 		}
-		delay := d.Gate().Anchor().Delay.Load()
+		delay := d.Internals().Anchor().Delay.Load()
 		if !ready && delay.Withholds(err) {
 			return nil
 		}
@@ -111,13 +111,13 @@ func dial(owner *session, dev, trafficClass int, to ncclnet.Handle) (ref, error)
 	if err != nil {
 		return 0, recorded(err)
 	}
-	s.Gate().Anchor().Delay.Store(newDelay(net.Internals()))
+	s.Internals().Anchor().Delay.Store(newDelay(net.Internals()))
 	return host.keep(0, dialling{s, to}, owner), nil
 }
 
 // hand returns what NCCL is to hold for a connection.
 func hand(c *ncclnet.Conn, owner *session) C.keel_ref {
-	return C.keel_ref(host.keep(ref(c.Gate().Addr()), c, owner))
+	return C.keel_ref(host.keep(ref(c.Internals().Data.Addr()), c, owner))
 }
 
 //export keelAccept
@@ -148,7 +148,7 @@ func keelRegister(comm C.keel_ref, m C.struct_keel_memory, mhandle *C.keel_ref) 
 		}
 		region, err := c.Internals().Register(memory)
 		*mhandle = C.keel_ref(cmem.AddrOf(region))
-		err = c.Gate().Anchor().Named(err)
+		err = c.Internals().Anchor().Named(err)
 		// After a refused dma-buf, NCCL tries the same memory without.
 		if err != nil && memory.DMABuf == nil && c.Err() == nil {
 			return recorded(err)

@@ -40,6 +40,7 @@ var library struct {
 
 // Load opens the named file as libibverbs, or libibverbs.so.1 if the name is empty or
 // that fails. Only the first call in a process has an effect, and [OpenDevices] makes one.
+// It is for Keel's own packages, and may change in any release.
 func Load(name string) error {
 	library.once.Do(func() {
 		preferred := C.CString(name)

@@ -33,6 +33,8 @@ type Event struct {
 	Port int    // for the kinds that concern a port
 	QP   uint32 // for QPFailed
 	Text string
+	// The rest is for Keel's own packages, and may change in any release.
+
 	// CQ is the [CQ.Raw] of a queue that has overrun, for CQFailed. Polling it does not
 	// fail, but completions are lost.
 	CQ Addr

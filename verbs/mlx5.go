@@ -31,6 +31,7 @@ import (
 var mlx5 = sync.OnceValue(func() unsafe.Pointer { return C.keel_mlx5_open() })
 
 // IsMlx5 reports whether the mlx5 provider drives the device, which must be open.
+// It is for Keel's own packages, and may change in any release.
 func (d *Device) IsMlx5() bool {
 	if d.life.enter() != nil {
 		return false
@@ -41,6 +42,7 @@ func (d *Device) IsMlx5() bool {
 
 // HasDataDirect reports whether the device has a second PCI function for direct DMA to
 // a GPU, as some ConnectX-8 have.
+// It is for Keel's own packages, and may change in any release.
 func (d *Device) HasDataDirect() bool {
 	if !d.IsMlx5() || d.life.enter() != nil {
 		return false

@@ -83,6 +83,7 @@ func (d *Device) Port(number int) (Port, error) {
 
 // EffectiveSpeed returns the rate in Mbit/s that the port has behind it, which for a bond is
 // that of all its working links. It returns 0 where the library or the driver cannot tell.
+// It is for Keel's own packages, and may change in any release.
 func (d *Device) EffectiveSpeed(port Port) int {
 	if d.life.enter() != nil {
 		return 0
@@ -97,6 +98,7 @@ func (d *Device) EffectiveSpeed(port Port) int {
 }
 
 // FindPKey returns the first index of a partition in the port's table, as a full member or a limited one.
+// It is for Keel's own packages, and may change in any release.
 func (d *Device) FindPKey(port Port, key uint16) (int, error) {
 	if err := d.life.enter(); err != nil {
 		return 0, err

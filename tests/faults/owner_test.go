@@ -90,7 +90,7 @@ func TestAConnectionHasOneOwner(t *testing.T) {
 	onSites(t, func(t *testing.T, s site) {
 		l, err := connect(s.open(t), s.open(t))
 		must(t, err)
-		send, receive := l.Sender.Gate(), l.Receiver.Gate()
+		send, receive := l.Sender.Internals().Data, l.Receiver.Internals().Data
 		endSend, endReceive := contest(send.Head, send.Bytes), contest(receive.Head, receive.Bytes)
 		must(t, errors.Join(briefly(l.prove), endSend(), endReceive(), l.Close()))
 	})

@@ -184,6 +184,10 @@ func (m *Mailbox) begin(x *exchange) {
 	x.begun = true
 	m.moving = 0
 	m.slots.head(m.rank).started.Store(x.number)
+	if err := x.plan.admit(); err != nil {
+		x.cancelled = true
+		x.fail(err)
+	}
 	// Each rank starts with another peer, so that they do not all pick on one.
 	for i := 1; i < m.size; i++ {
 		peer := (m.rank + i) % m.size

@@ -168,11 +168,6 @@ func (m *Mailbox) sendDescriptor(x *exchange, peer int) {
 		p.notified = true
 		inline = copy(room, plan.send.block(peer))
 	case block.Size > 0:
-		if err := m.queue.Admit(shared.window); err != nil {
-			x.cancelled = true
-			x.fail(err)
-			return
-		}
 		own := shared.window.Data().On(m.rank)
 		d.block = datapath.Remote{Addr: own.Addr + cmem.Addr(shared.base+block.Offset), Size: uint64(block.Size), RKeys: own.RKeys}
 	}
@@ -188,6 +183,9 @@ func (m *Mailbox) serve(x *exchange, peer, inbox int) {
 	arrived, inline := m.slots.open(peer, inbox)
 	theirs := *arrived
 	err := m.compare(x, peer, &theirs)
+	if err == nil && p.inline {
+		err = x.plan.admit()
+	}
 	if err == nil && p.inline {
 		copy(x.plan.receive.block(peer), inline)
 	}

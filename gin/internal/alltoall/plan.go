@@ -44,7 +44,7 @@ type Options struct {
 type buffer struct {
 	bytes  []byte
 	blocks []engine.Segment // by rank
-	// window holds bytes from base on. It is nil if no block needs one.
+	// window holds bytes from base on. It is nil if none does and no block needs one.
 	window *engine.Window
 	base   int
 	own    bool // the window was made for it
@@ -112,20 +112,27 @@ func (p *Plan) attach(b *buffer, reach mem.Reach) (err error) {
 	if b == &p.receive {
 		access.Mode = mem.ReadWrite
 	}
+	if !slices.ContainsFunc(b.blocks, func(block engine.Segment) bool { return block.Size > 0 }) {
+		return nil
+	}
 	travels := false
 	for rank, block := range b.blocks {
 		travels = travels || rank != m.rank && block.Size > 0 && !p.inline(rank)
 	}
 	if !travels {
-		// Nothing is registered, so nothing else would notice.
-		filled := slices.ContainsFunc(b.blocks, func(block engine.Segment) bool { return block.Size > 0 })
-		if access.Mode == mem.ReadWrite && filled && !mem.Writable(mem.Of(b.bytes)) {
-			return errs.Argument.Errorf("the receive buffer is mapped read-only")
-		}
+		access.Reach = mem.Private
+	}
+	// Blocks that are only copied need no window. But if they lie in one, closing it must end the copying.
+	e := m.queue.Engine()
+	b.window, b.base = e.Borrow(b.bytes, access)
+	if b.window != nil {
 		return nil
 	}
-	e := m.queue.Engine()
-	if b.window, b.base = e.Borrow(b.bytes, access); b.window != nil {
+	if !travels {
+		// Nothing is registered, so nothing else would notice.
+		if access.Mode == mem.ReadWrite && !mem.Writable(mem.Of(b.bytes)) {
+			return errs.Argument.Errorf("the receive buffer is mapped read-only")
+		}
 		return nil
 	}
 	b.window, err = e.Pin(b.bytes, access)
@@ -144,9 +151,9 @@ func (p *Plan) Release() (err error) {
 }
 
 // Suspend lets go of the buffers of a plan that is not running, and reports whether it may be
-// resumed. One that has windows may not, since a window keeps its memory.
+// resumed. One that has made windows may not, since those keep their memory.
 func (p *Plan) Suspend() bool {
-	if p.send.window != nil || p.receive.window != nil {
+	if p.send.own || p.receive.own {
 		return false
 	}
 	for _, b := range [...]*buffer{&p.send, &p.receive} {
@@ -158,7 +165,7 @@ func (p *Plan) Suspend() bool {
 
 // Resume takes the buffers back, and reports whether they lie where they did, so that the plan's checks still hold.
 func (p *Plan) Resume(send, receive []byte) bool {
-	if mem.Of(send) != p.send.former || mem.Of(receive) != p.receive.former {
+	if mem.Of(send) != p.send.former || mem.Of(receive) != p.receive.former || p.admit() != nil {
 		return false
 	}
 	p.send.bytes = send
@@ -178,13 +185,24 @@ func (p *Plan) Start() error {
 		return errs.Usage.Errorf("the alltoall is still running")
 	}
 	err := p.invalid
-	for _, b := range [...]*buffer{&p.send, &p.receive} {
-		if err == nil && b.window != nil {
-			err = q.Admit(b.window)
-		}
+	if err == nil {
+		err = p.admit()
 	}
 	p.latest = p.mailbox.start(p, err)
 	return err
+}
+
+// admit returns an error if a buffer's window has been closed. With the queue's lock, the answer lasts.
+func (p *Plan) admit() error {
+	for _, b := range [...]*buffer{&p.send, &p.receive} {
+		if b.window == nil {
+			continue
+		}
+		if err := p.mailbox.queue.Admit(b.window); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // running needs the queue's lock.

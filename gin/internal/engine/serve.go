@@ -52,6 +52,13 @@ func (q *Queue) leaveService() {
 	}
 }
 
+// BeforeCallback has the peers served however long a user's callback takes. It needs the lock.
+func (q *Queue) BeforeCallback() {
+	if !q.Closed() && !q.leased.Load() {
+		q.endService()
+	}
+}
+
 // serve reports whether bytes have moved. It needs the lock.
 func (q *Queue) serve() bool {
 	return q.server != nil && (q.waiters.Load() > 0 || q.leased.Load()) && q.server.Serve()

@@ -188,6 +188,9 @@ func (c *Comm) Connected() (bool, error) {
 // Fail makes err the sticky error, unless there is one.
 func (c *Comm) Fail(err error) { c.anchor.Fail(err) }
 
+// Anchor returns the Go side of the data path. Unlike Data, it may be used after Close.
+func (c *Comm) Anchor() *datapath.Anchor { return c.anchor }
+
 var (
 	errClosed  = errs.Usage.Errorf("the connection has been closed")
 	errAborted = errs.Usage.Errorf("the connection has been aborted")
