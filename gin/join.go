@@ -20,7 +20,7 @@ import (
 type Config struct {
 	Rank, Size int
 	// Rendezvous is a host and port by which this rank reaches rank 0. Until all ranks have met, rank 0
-	// listens on that port of all its addresses, or only on the host if that is written as a loopback address.
+	// listens on that port of all its addresses, or only on the host if that is localhost or an address of its own.
 	Rendezvous string
 	// Job keeps out the ranks of other jobs, and strangers who do not know it.
 	Job string

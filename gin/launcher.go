@@ -19,6 +19,8 @@ var ErrNoLauncher = launcher.ErrNone
 //
 // MPICH and Intel MPI name no host. On several hosts Rendezvous then stays empty, and Join asks the
 // launcher, which answers only one program of a launch. A program that also uses MPI needs KEEL_RENDEZVOUS.
+//
+// Change the result and pass it on: a Config built anew from its fields has no spare ports, and cannot ask.
 func ConfigFromEnv() (Config, error) {
 	job, err := launcher.Find(os.Getenv)
 	return Config{Rank: job.Rank, Size: job.Size, Rendezvous: job.Place.String(), Job: job.ID, launched: &job}, err

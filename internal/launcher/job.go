@@ -5,8 +5,10 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"strconv"
 	"strings"
 
@@ -31,7 +33,9 @@ type Job struct {
 	// Place has no host if the job has one rank, or if [Job.Locate] has to ask the launcher.
 	Place meet.Place
 
-	server *pmiServer
+	// server is the launcher to ask. slurmHost, if known, serves when that has stopped answering.
+	server    *pmiServer
+	slurmHost string
 }
 
 // Find reads the environment, and never waits. The error is [ErrNone] if there is no launcher.
@@ -62,6 +66,7 @@ func (j *Job) derivePlace(l *launcher, env Env) error {
 	slurmHost := firstHost(cmp.Or(env.get("SLURM_STEP_NODELIST"), env.get("SLURM_JOB_NODELIST")))
 	var server *pmiServer
 	var noServer error
+	var only netip.Addr
 	// srun itself puts rank 0 on its first node.
 	if l == pmi && (slurmHost == "" || env.get(pmi.localSize) != "") {
 		server, noServer = findPMIServer(env)
@@ -69,14 +74,15 @@ func (j *Job) derivePlace(l *launcher, env Env) error {
 	switch {
 	case host != "":
 	case l.localSize != "" && env.get(l.localSize) == strconv.Itoa(j.Size):
-		host = "127.0.0.1"
-		j.Place.Private = true
+		host = meet.Loopback.String()
+		only = meet.Loopback
 		if server != nil {
 			// MPICH's variables are the same in every job.
 			j.ID += strconv.Itoa(server.pid())
 		}
 	case server != nil:
 		j.server = server
+		j.slurmHost = slurmHost
 		return nil
 	case slurmHost != "":
 		host = slurmHost
@@ -91,23 +97,24 @@ func (j *Job) derivePlace(l *launcher, env Env) error {
 	if err != nil {
 		return errs.Usage.Errorf("MASTER_PORT=%q is not a port", text)
 	}
-	j.Place.Hosts = []string{host}
-	j.Place.Port, j.Place.Spares = portsOf(j.ID, uint16(master))
+	j.Place = placeOf([]string{host}, j.ID, uint16(master))
+	j.Place.Only = only
 	return nil
 }
 
-// portsOf returns the port after PyTorch's, or one that follows from the job's id. The spares are not
+// placeOf takes the port after PyTorch's, or one that follows from the job's id. The spares are not
 // the next ones: those belong to jobs with the next MASTER_PORT, whose id is often just as empty.
-func portsOf(id string, master uint16) (port uint16, spares []uint16) {
+func placeOf(hosts []string, id string, master uint16) meet.Place {
 	digest := sha256.Sum256(fmt.Append(nil, master, " ", id))
 	var ports []uint16
 	for i := range 1 + sparePorts {
 		ports = append(ports, uint16(firstPort+binary.LittleEndian.Uint32(digest[4*i:])%portCount))
 	}
-	if master != 0 && master != math.MaxUint16 {
-		ports[0] = master + 1
+	p := meet.Place{Hosts: hosts, Port: ports[0], Spares: ports[1:], AfterStore: master != 0 && master != math.MaxUint16}
+	if p.AfterStore {
+		p.Port = master + 1
 	}
-	return ports[0], ports[1:]
+	return p
 }
 
 // Locatable reports whether the job has a place, or a launcher to ask for one.
@@ -121,12 +128,15 @@ func (j *Job) Locate(ctx context.Context, m *meet.Meeting, s *settings.Socket) e
 		return nil
 	}
 	card, err := j.server.cardOfRankZero(ctx, m, j.Rank, s)
-	if err != nil {
+	switch {
+	case errors.Is(err, errPMIClosed) && j.slurmHost != "":
+		m.Place = placeOf([]string{j.slurmHost}, j.ID, 0)
+	case err != nil:
 		return fmt.Errorf("asking the launcher where rank 0 runs: %w; to do without it, %s", err, hostCure)
+	default:
+		m.Job += card.secret
+		m.Place = placeOf(card.hosts, card.secret, 0)
 	}
-	m.Job += card.secret
-	m.Place = meet.Place{Hosts: card.hosts}
-	m.Place.Port, m.Place.Spares = portsOf(card.secret, 0)
 	return nil
 }
 

@@ -78,7 +78,9 @@ func EnvOf(environ []string) Env {
 // is an error, since its ranks would each run alone and report success.
 func detect(env Env) (*launcher, error) {
 	isSet := func(name string) bool { return env.get(name) != "" }
-	nested := slices.ContainsFunc(nestedRanks, isSet)
+	// In the shell of "srun --pty", the ranks of any launcher inherit a step of one task.
+	outnumbersStep := func(name string) bool { return isSet(name) && env.get(name) != "0" && env.get(slurm.size) == "1" }
+	nested := slices.ContainsFunc(nestedRanks, isSet) || slices.ContainsFunc(otherRanks, outnumbersStep)
 	for _, l := range launchers {
 		if isSet(l.rank) && isSet(l.size) && (l != slurm || !nested) {
 			return l, nil
@@ -98,6 +100,8 @@ func detect(env Env) (*launcher, error) {
 		case l == slurm && inSlurmScript(env):
 		case isSet(l.rank):
 			return nil, unusable(l.rank, l.size+" is not set")
+		case inSlurmScript(env):
+			// It may have set the size for the steps that it is yet to start.
 		case cmp.Or(env.get(l.size), "1") != "1":
 			return nil, unusable(l.size, l.rank+" is not set")
 		}

@@ -57,6 +57,7 @@ func TestALauncherThatCannotBeUsedIsAnError(t *testing.T) {
 		"PMI_RANK=0":                                         "PMI_SIZE is not set",
 		"PMI_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1":     "PMI_ID",
 		"PMIX_RANK=0":                                        "PMIX_RANK",
+		"PMIX_RANK=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1":  "PMIX_RANK",
 		"PALS_RANKID=3":                                      "PALS_RANKID",
 		"RANK=0":                                             "WORLD_SIZE is not set",
 		"WORLD_SIZE=2":                                       "RANK is not set",
@@ -70,7 +71,7 @@ func TestALauncherThatCannotBeUsedIsAnError(t *testing.T) {
 			t.Errorf("%q gives %v, want %s", variables, err, want)
 		}
 	}
-	for _, variables := range []string{"", "WORLD_SIZE=1", "MASTER_ADDR=head", "SLURM_PROCID=0 SLURM_NTASKS=16", "SLURM_PROCID=0 SLURM_STEP_ID=4294967290"} {
+	for _, variables := range []string{"", "WORLD_SIZE=1", "MASTER_ADDR=head", "SLURM_PROCID=0 SLURM_NTASKS=16 WORLD_SIZE=16", "SLURM_PROCID=0 SLURM_STEP_ID=4294967290"} {
 		if _, err := find(variables); !errors.Is(err, ErrNone) {
 			t.Errorf("%q gives %v, want no launcher", variables, err)
 		}
@@ -117,9 +118,10 @@ func TestJobsOnNeighbouringPortsShareNone(t *testing.T) {
 	}
 }
 
-// underHydra returns the job of a rank whose launcher answers with some lines, and then closes or falls silent.
-func underHydra(t *testing.T, closes bool, answers ...string) Job {
-	conversation.had = false
+// underHydra returns the job of a rank whose launcher answers with some lines, and then closes.
+// It holds the barrier until a context ends.
+func underHydra(barrier context.Context, t *testing.T, answers ...string) Job {
+	theConversation = &conversation{done: make(chan struct{})}
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
 	if err != nil {
 		t.Fatal(err)
@@ -131,10 +133,10 @@ func underHydra(t *testing.T, closes bool, answers ...string) Job {
 		requests := bufio.NewScanner(launcher)
 		for _, answer := range answers {
 			requests.Scan()
+			if answer == "cmd=barrier_out" {
+				<-barrier.Done()
+			}
 			_, _ = io.WriteString(launcher, answer+"\n")
-		}
-		if !closes {
-			_, _ = io.Copy(io.Discard, launcher)
 		}
 	}()
 	j, err := find(fmt.Sprint("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1 PMI_FD=", fds[0]))
@@ -151,7 +153,15 @@ func TestAskingHydra(t *testing.T) {
 		return m, j.Locate(ctx, m, new(settings.Socket))
 	}
 
-	j := underHydra(t, true, append(begin, "cmd=get_result rc=0 msg=success value=secret,head,fd00::1", "cmd=finalize_ack")...)
+	// A caller that gives up at the barrier spoils nothing for the next.
+	brief, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	held, release := context.WithCancel(t.Context())
+	j := underHydra(held, t, append(begin, "cmd=get_result rc=0 msg=success value=secret,head,fd00::1", "cmd=finalize_ack")...)
+	if _, err := locate(brief, j); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("a barrier that does not end gives %v", err)
+	}
+	release()
 	for range 2 {
 		if m, err := locate(t.Context(), j); err != nil || m.Job != "secret" || !slices.Equal(m.Place.Hosts, []string{"head", "fd00::1"}) {
 			t.Errorf("got %+v, %v", m, err)
@@ -164,15 +174,15 @@ func TestAskingHydra(t *testing.T) {
 		"no address":        append(begin, "cmd=get_result rc=0 value=secret", "cmd=finalize_ack"),
 		"longer than":       {strings.Repeat("x", maxPMILine)},
 	} {
-		if _, err := locate(t.Context(), underHydra(t, true, answers...)); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "KEEL_RENDEZVOUS") {
+		if _, err := locate(t.Context(), underHydra(held, t, answers...)); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "KEEL_RENDEZVOUS") {
 			t.Errorf("got %v, want %s", err, want)
 		}
 	}
 
-	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
-	defer cancel()
-	if _, err := locate(ctx, underHydra(t, false, begin[:2]...)); !errors.Is(err, context.DeadlineExceeded) {
-		t.Errorf("a barrier that never ends gives %v", err)
+	j = underHydra(held, t)
+	j.slurmHost = "first"
+	if m, err := locate(t.Context(), j); err != nil || !slices.Equal(m.Place.Hosts, []string{"first"}) {
+		t.Errorf("the second program under Slurm gets %+v, %v", m, err)
 	}
 }
 

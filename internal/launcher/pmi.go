@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -34,8 +34,6 @@ const (
 	maxPMILine = 8192
 	// maxCardAddresses keeps a card within the 1,024 bytes that MPICH stores.
 	maxCardAddresses = 8
-	// pmiPoll is how soon a wait notices that its context has ended.
-	pmiPoll = 100 * time.Millisecond
 )
 
 var errPMIClosed = errors.New("it has closed PMI_FD, as it does once any program of the launch has used it")
@@ -46,14 +44,16 @@ type card struct {
 	hosts  []string
 }
 
-// conversation is this process's only one, whose result serves all its meetings.
-var conversation = struct {
-	// turn is a lock on the rest, for which a wait can be given up.
-	turn chan struct{}
-	had  bool
-	card card
-	err  error
-}{turn: make(chan struct{}, 1)}
+// conversation is the exchange with the launcher. Its fields are set once done is closed.
+type conversation struct {
+	begin sync.Once
+	done  chan struct{}
+	card  card
+	err   error
+}
+
+// theConversation is this process's only one, whose result serves all its meetings.
+var theConversation = &conversation{done: make(chan struct{})}
 
 // pmiServer is the launcher's end of PMI_FD. The descriptor is shared with the
 // rank's other processes, so it is never closed and its flags are left alone.
@@ -88,15 +88,18 @@ func (p *pmiServer) pid() int {
 }
 
 func (p *pmiServer) cardOfRankZero(ctx context.Context, m *meet.Meeting, rank int, s *settings.Socket) (card, error) {
-	select {
-	case conversation.turn <- struct{}{}:
-		defer func() { <-conversation.turn }()
-	case <-ctx.Done():
-		return card{}, context.Cause(ctx)
-	}
-	if conversation.had {
-		return conversation.card, conversation.err
-	}
+	// It goes on if the caller gives up, since it cannot be begun again.
+	c := theConversation
+	c.begin.Do(func() {
+		var own *card
+		if rank == 0 {
+			own = p.ownCard(s)
+		}
+		go func() {
+			defer close(c.done)
+			c.card, c.err = p.share(own)
+		}()
+	})
 
 	ctx, end := context.WithCancelCause(ctx)
 	reminder := task.Group{Ledger: m.Ledger, Panicked: end}
@@ -108,13 +111,12 @@ func (p *pmiServer) cardOfRankZero(ctx context.Context, m *meet.Meeting, rank in
 	defer reminder.Wait()
 	defer end(nil)
 
-	var own *card
-	if rank == 0 {
-		own = p.ownCard(s)
+	select {
+	case <-c.done:
+		return c.card, c.err
+	case <-ctx.Done():
+		return card{}, context.Cause(ctx)
 	}
-	conversation.had = true
-	conversation.card, conversation.err = p.share(ctx, own)
-	return conversation.card, conversation.err
 }
 
 // ownCard has this host's names, which the others may not know, and the addresses that Keel itself would use.
@@ -131,11 +133,11 @@ func (p *pmiServer) ownCard(s *settings.Socket) *card {
 }
 
 // share has the whole conversation. own is nil but on rank 0.
-func (p *pmiServer) share(ctx context.Context, own *card) (card, error) {
+func (p *pmiServer) share(own *card) (card, error) {
 	var err error
 	call := func(request, answer string) (words pmiWords) {
 		if err == nil {
-			words, err = p.call(ctx, request, answer)
+			words, err = p.call(request, answer)
 		}
 		return words
 	}
@@ -173,12 +175,12 @@ func parsePMI(line, answer string) (pmiWords, error) {
 	return words, nil
 }
 
-func (p *pmiServer) call(ctx context.Context, request, answer string) (pmiWords, error) {
+func (p *pmiServer) call(request, answer string) (pmiWords, error) {
 	// With one short line under way at a time, this does not wait.
 	err := unix.Sendto(p.fd, []byte("cmd="+request+"\n"), unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT, nil)
 	var line string
 	if err == nil {
-		line, err = p.readLine(ctx)
+		line, err = p.readLine()
 	}
 	switch {
 	case errors.Is(err, io.EOF), errors.Is(err, unix.EPIPE), errors.Is(err, unix.ECONNRESET):
@@ -189,7 +191,7 @@ func (p *pmiServer) call(ctx context.Context, request, answer string) (pmiWords,
 	return parsePMI(line, answer)
 }
 
-func (p *pmiServer) readLine(ctx context.Context) (string, error) {
+func (p *pmiServer) readLine() (string, error) {
 	line := make([]byte, 0, maxPMILine)
 	for !slices.Contains(line, '\n') {
 		if len(line) == cap(line) {
@@ -198,10 +200,7 @@ func (p *pmiServer) readLine(ctx context.Context) (string, error) {
 		n, _, err := unix.Recvfrom(p.fd, line[len(line):cap(line)], unix.MSG_DONTWAIT)
 		switch {
 		case errors.Is(err, unix.EAGAIN), errors.Is(err, unix.EINTR):
-			if ctx.Err() != nil {
-				return "", context.Cause(ctx)
-			}
-			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(p.fd), Events: unix.POLLIN}}, int(pmiPoll.Milliseconds())) // the next read tells
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(p.fd), Events: unix.POLLIN}}, -1) // the next read tells
 		case err != nil:
 			return "", os.NewSyscallError("recv", err)
 		case n == 0:

@@ -1,6 +1,7 @@
 package meet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,8 +18,9 @@ import (
 )
 
 const (
-	bindPause = 250 * time.Millisecond
-	portCure  = "set KEEL_RENDEZVOUS=host:port on every rank, with a port that is free on rank 0's host"
+	twinTimeout = time.Second
+	bindPause   = 250 * time.Millisecond
+	portCure    = "set KEEL_RENDEZVOUS=host:port on every rank, with a port that is free on rank 0's host"
 )
 
 // unavailable reports whether a failure to listen is one that another port would cure.
@@ -33,7 +35,12 @@ func (m *Meeting) listen(ctx context.Context) (*sock.Listener, error) {
 		if !unavailable(err) {
 			return l, err
 		}
-		for _, port := range m.Place.Spares {
+		spares := m.Place.Spares
+		if len(spares) > 0 && m.hasTwin(ctx) {
+			spares = nil
+			err = fmt.Errorf("%w, by a rank 0 whose job has the same id", err)
+		}
+		for _, port := range spares {
 			if l, err := m.listenOn(port); !unavailable(err) {
 				return l, err
 			}
@@ -44,32 +51,43 @@ func (m *Meeting) listen(ctx context.Context) (*sock.Listener, error) {
 	}
 }
 
-// listenOn listens on all addresses of both families. The host's name is never looked up: here
-// it may lead to loopback, to a service or a NAT in front of this host, or nowhere.
+// hasTwin reports whether whoever holds the place's port would welcome this job's ranks.
+// A spare is no use then, since they would never get to it.
+func (m *Meeting) hasTwin(ctx context.Context) bool {
+	ctx, cancel := task.Timeout(ctx, twinTimeout, errSilent)
+	defer cancel()
+	c, err := m.dial(ctx, netip.AddrPortFrom(cmp.Or(m.Place.Only, Loopback), m.Place.Port))
+	if err != nil {
+		return false
+	}
+	defer c.Close()
+	var r reply
+	return exchange(ctx, c, 0, m.knock(), &r) == nil && r.kind == welcomed
+}
+
+// listenOn listens on all addresses of both families, unless the place has only one.
+// The host's name is never looked up: here it may lead to loopback, to a service or a NAT in front of this host, or nowhere.
 func (m *Meeting) listenOn(port uint16) (*sock.Listener, error) {
 	at := func(ip netip.Addr, more ...sock.Option) (*sock.Listener, error) {
 		return sock.Listen(m.Ledger, netip.AddrPortFrom(ip, port), scopeOf(ip), slices.Concat(greeting.ListenOptions, connOptions, more))
 	}
-	literal, _ := netip.ParseAddr(m.Place.Hosts[0]) // a name leaves it invalid
-	literal = literal.Unmap()
-	if m.Place.Private {
-		return at(literal)
+	if m.Place.Only.IsValid() {
+		if l, err := at(m.Place.Only); !errors.Is(err, unix.EADDRNOTAVAIL) {
+			return l, err
+		}
 	}
 	l, err := at(netip.IPv6Unspecified(), sock.DualStack)
 	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EADDRNOTAVAIL) {
 		l, err = at(netip.IPv4Unspecified())
-	}
-	// Jobs may share a port if each is told an address of its own.
-	if unavailable(err) && literal.IsValid() && len(m.Place.Spares) == 0 {
-		if l, err := at(literal); err == nil {
-			return l, nil
-		}
 	}
 	return l, err
 }
 
 // serve accepts on a listener until the root is closed.
 func (r *Root) serve(l *sock.Listener) {
+	r.mu.Lock()
+	r.listening = l.Addr
+	r.mu.Unlock()
 	r.tasks.Go(func() { r.acceptor.Serve(r.ctx, l) })
 	r.tasks.Go(func() {
 		<-r.ctx.Done()
@@ -81,9 +99,6 @@ func (r *Root) serve(l *sock.Listener) {
 func (r *Root) reclaim() {
 	for task.Sleep(r.ctx, bindPause) == nil {
 		if l, err := r.meeting.listenOn(r.meeting.Place.Port); err == nil {
-			r.mu.Lock()
-			r.spare = 0
-			r.mu.Unlock()
 			r.serve(l)
 			return
 		}

@@ -82,13 +82,18 @@ func (m *Meeting) waiting() string {
 type knock struct {
 	job     [sha256.Size]byte
 	purpose string
+	// These describe the place.
+	hasSpares, afterStore bool
 }
 
-func (m *Meeting) knock() *knock { return &knock{sha256.Sum256([]byte(m.Job)), m.Purpose} }
+func (m *Meeting) knock() *knock {
+	return &knock{sha256.Sum256([]byte(m.Job)), m.Purpose, len(m.Place.Spares) > 0, m.Place.AfterStore}
+}
 
 func (k *knock) Code(c *wire.Coder) {
 	c.Array(k.job[:])
 	c.Text(&k.purpose)
+	c.Bool(&k.hasSpares, &k.afterStore)
 }
 
 // claim asks for a seat. A rank repeats it to answer a ping.
@@ -105,7 +110,7 @@ func (m *claim) Code(c *wire.Coder) {
 type replyKind uint8
 
 const (
-	// These answer a knock. One that is deferred has come to its own job, but to another of its meetings.
+	// These answer a knock. A rank that is deferred goes on looking, and one that is rejected soon gives up.
 	welcomed replyKind = iota + 1
 	deferred
 	rejected

@@ -12,22 +12,24 @@ func TestMeetings(t *testing.T) {
 	var all sync.WaitGroup
 	defer all.Wait()
 	for name, test := range map[string]func(*testing.T, Place){
-		"a proxy is there before rank 0":    proxyBeforeRankZero,
-		"a proxy cuts a waiting rank off":   proxyCuts,
-		"several addresses":                 severalAddresses,
-		"a rank is restarted":               func(t *testing.T, at Place) { restartRank(t, at, false) },
-		"a rank is restarted without trace": func(t *testing.T, at Place) { restartRank(t, at, true) },
-		"a rank has left":                   rankLeaves,
-		"rank 0 is restarted":               restartRankZero,
-		"rank 0 has left":                   rankZeroLeaves,
-		"a silent program has the port":     func(t *testing.T, at Place) { portTaken(t, at, silent) },
-		"a web server has the port":         func(t *testing.T, at Place) { portTaken(t, at, webServer) },
-		"the port comes free":               portComesFree,
-		"there is no spare port":            noSparePort,
-		"the last job is still leaving":     lastJobLeaves,
-		"another job is refused":            anotherJob,
-		"the job's last program still runs": anotherPurpose,
-		"ranks say what they wait for":      reminders,
+		"a proxy is there before rank 0":     proxyBeforeRankZero,
+		"a proxy cuts a waiting rank off":    proxyCuts,
+		"several addresses":                  severalAddresses,
+		"a rank is restarted":                func(t *testing.T, at Place) { restartRank(t, at, false) },
+		"a rank is restarted without trace":  func(t *testing.T, at Place) { restartRank(t, at, true) },
+		"a rank has left":                    rankLeaves,
+		"rank 0 is restarted":                restartRankZero,
+		"rank 0 has left":                    rankZeroLeaves,
+		"a silent program has the port":      func(t *testing.T, at Place) { portTaken(t, at, silent) },
+		"a web server has the port":          func(t *testing.T, at Place) { portTaken(t, at, webServer) },
+		"another job of Keel's has the port": keelHasThePort,
+		"a job with the same id has it":      twinHasThePort,
+		"the port comes free":                portComesFree,
+		"there is no spare port":             noSparePort,
+		"the last job is still leaving":      lastJobLeaves,
+		"another job is refused":             anotherJob,
+		"the job's last program still runs":  anotherPurpose,
+		"ranks say what they wait for":       reminders,
 	} {
 		all.Go(func() { t.Run(name, func(t *testing.T) { test(t, newPlace()) }) })
 	}
@@ -116,6 +118,22 @@ func portTaken(t *testing.T, at Place, by func(net.Conn)) {
 	// Rank 0 comes later than a rank without spares would wait.
 	one := newRank(t, at, 1, 2).start("a").says("something", "spare ports")
 	allMeet("a", newRank(t, at, 0, 2).start(""), one)
+}
+
+func keelHasThePort(t *testing.T, at Place) {
+	other := newRank(t, at, 0, 2)
+	other.Job = "other"
+	other.start("").seats(0)
+	at.Spares, at.AfterStore = []uint16{at.Port + 1}, true
+	one := newRank(t, at, 1, 2).start("a").says("another job")
+	allMeet("a", newRank(t, at, 0, 2).start(""), one)
+}
+
+func twinHasThePort(t *testing.T, at Place) {
+	at.Spares = []uint16{at.Port + 1}
+	first := newRank(t, at, 0, 2).start("").seats(0)
+	newRank(t, at, 0, 2).start("").fails("the same id", "KEEL_RENDEZVOUS")
+	allMeet("a", first, newRank(t, at, 1, 2).start("a"))
 }
 
 // Rank 1 knows no spare, as if a firewall barred it.

@@ -10,6 +10,9 @@ import (
 	"keel/internal/errs"
 )
 
+// Loopback is where a job on one host meets.
+var Loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+
 // Place is where ranks meet.
 type Place struct {
 	// Hosts is names or addresses of rank 0's host. Any one that leads there will do.
@@ -17,8 +20,10 @@ type Place struct {
 	Port  uint16
 	// Spares is the ports that rank 0 turns to if something else holds Port.
 	Spares []uint16
-	// Private keeps rank 0 on the first of the hosts, which is a loopback address.
-	Private bool
+	// AfterStore says that Port follows from that of PyTorch's store, which no two jobs can share.
+	AfterStore bool
+	// Only, if it is an address of rank 0's host, is the only one on which rank 0 listens.
+	Only netip.Addr
 }
 
 // ParsePlace reads a host and a port that a user has chosen.
@@ -28,8 +33,14 @@ func ParsePlace(address string) (Place, error) {
 	if err != nil || host == "" || port == 0 {
 		return Place{}, errs.Argument.Errorf("the rendezvous %q is not a host and a port; KEEL_RENDEZVOUS takes one such as node0:29600 or [fd00::1]:29600", address)
 	}
-	ip, _ := netip.ParseAddr(host) // a name is no loopback address
-	return Place{Hosts: []string{host}, Port: uint16(port), Private: ip.IsLoopback()}, nil
+	only, _ := netip.ParseAddr(host) // a name leaves it invalid
+	switch {
+	case host == "localhost":
+		only = Loopback
+	case only.IsUnspecified():
+		only = netip.Addr{}
+	}
+	return Place{Hosts: []string{host}, Port: uint16(port), Only: only.Unmap()}, nil
 }
 
 // String returns the first host and the port, or nothing for the zero Place.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"strings"
 	"sync"
@@ -26,7 +27,7 @@ var places atomic.Uint32
 func newPlace() Place {
 	pid := os.Getpid()
 	host := fmt.Sprintf("127.%d.%d.%d", 64+pid>>16, pid>>8&255, pid&255)
-	return Place{Hosts: []string{host}, Port: uint16(10000 + 10*places.Add(1)), Private: true}
+	return Place{Hosts: []string{host}, Port: uint16(10000 + 10*places.Add(1)), Only: netip.MustParseAddr(host)}
 }
 
 func (p Place) withPort(port uint16) Place {

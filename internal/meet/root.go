@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -65,8 +66,8 @@ type Root struct {
 	// contested holds the ranks whose seat a second process has claimed, while the first is being pinged.
 	contested map[int]bool
 	over      bool
-	// For reports: the port in use if it is a spare, and the last process that was turned away.
-	spare      uint16
+	// For reports: the latest listener, and the last process that was turned away.
+	listening  netip.AddrPort
 	turnedAway string
 }
 
@@ -80,12 +81,11 @@ func (m *Meeting) Open(ctx context.Context, policy Policy) (*Root, error) {
 	r.ctx, r.stop = context.WithCancelCause(context.WithoutCancel(ctx))
 	r.tasks = &task.Group{Ledger: m.Ledger, Panicked: r.stop}
 	r.acceptor = &greeting.Acceptor{Tasks: r.tasks, Greeted: r.greeted, Deaf: r.deaf}
+	r.serve(l)
 	if l.Addr.Port() != m.Place.Port {
-		r.spare = l.Addr.Port()
-		m.Log.Infof("port %d is taken, so the ranks meet on port %d", m.Place.Port, r.spare)
+		m.Log.Infof("port %d is taken, so the ranks meet on port %d", m.Place.Port, l.Addr.Port())
 		r.tasks.Go(r.reclaim)
 	}
-	r.serve(l)
 	return r, nil
 }
 
@@ -129,7 +129,12 @@ func (r *Root) welcomes(c *sock.Conn, k *knock) bool {
 	r.mu.Unlock()
 	switch {
 	case subtle.ConstantTimeCompare(k.job[:], own.job[:]) == 0:
-		r.turnAway(c, &reply{kind: rejected, reason: "rank 0 of another job is there"}, "a rank of another job")
+		// That job's own rank 0 may yet come and take a spare, unless both claim the same MASTER_PORT.
+		kind := rejected
+		if k.hasSpares && (!k.afterStore || !own.afterStore) {
+			kind = deferred
+		}
+		r.turnAway(c, &reply{kind: kind, reason: "rank 0 of another job is there"}, "a rank of another job")
 	case k.purpose != own.purpose:
 		r.turnAway(c, &reply{kind: deferred, reason: "rank 0 runs " + own.purpose}, "a rank that runs "+k.purpose)
 	case over:
@@ -313,10 +318,10 @@ func (r *Root) describe(absent []int) string {
 		text += "; it turned away " + r.turnedAway
 	}
 	switch {
-	case r.spare != 0:
-		return text + fmt.Sprintf("; port %d is taken, so it listens on %d; if that is closed to the others, %s", m.Place.Port, r.spare, portCure)
-	case m.Place.Private:
-		return text + "; it listens on loopback only, so ranks on other hosts need KEEL_RENDEZVOUS=host:port on every rank"
+	case r.listening.Port() != m.Place.Port:
+		return text + fmt.Sprintf("; port %d is taken, so it listens on %d; if that is closed to the others, %s", m.Place.Port, r.listening.Port(), portCure)
+	case !r.listening.Addr().IsUnspecified():
+		return text + fmt.Sprintf("; it listens only on %s, and would on all its addresses if KEEL_RENDEZVOUS gave it a name or 0.0.0.0", r.listening)
 	}
 	return text + fmt.Sprintf("; it listens on port %d of all its addresses, and KEEL_RENDEZVOUS=host:port on every rank moves the meeting", m.Place.Port)
 }

@@ -174,12 +174,16 @@ func (s *search) attempt(ctx context.Context, end context.CancelCauseFunc, to ne
 	}
 }
 
-func (s *search) knock(ctx context.Context, to netip.AddrPort) (*sock.Conn, error) {
-	m := s.meeting
-	dialling, cancel := task.Timeout(ctx, knockTimeout, errDialling)
+func (m *Meeting) dial(ctx context.Context, to netip.AddrPort) (*sock.Conn, error) {
+	ctx, cancel := task.Timeout(ctx, knockTimeout, errDialling)
 	defer cancel()
 	// A dial to this host can connect to itself. Without ReuseAddr, that would bar rank 0 from the port for a minute.
-	c, err := sock.Dial(dialling, m.Ledger, to, scopeOf(to.Addr()), append([]sock.Option{sock.ReuseAddr}, connOptions...))
+	return sock.Dial(ctx, m.Ledger, to, scopeOf(to.Addr()), append([]sock.Option{sock.ReuseAddr}, connOptions...))
+}
+
+func (s *search) knock(ctx context.Context, to netip.AddrPort) (*sock.Conn, error) {
+	m := s.meeting
+	c, err := m.dial(ctx, to)
 	if err != nil {
 		return nil, err
 	}

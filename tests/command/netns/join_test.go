@@ -106,6 +106,16 @@ var launches = map[string]func(launch){
 		l.meet(l.rank(0), l.rank(1), l.rank(2))
 		l.rank(0, "KEEL_RENDEZVOUS=head:29501").Exits(1).Says("address already in use", "KEEL_RENDEZVOUS")
 	},
+	"two jobs have an address each": func(l launch) {
+		first, second := "KEEL_RENDEZVOUS=10.78.0.1:29600", "KEEL_RENDEZVOUS=10.78.1.1:29600"
+		zero := l.rank(0, first).Await("listens only on 10.78.0.1:29600")
+		l.meet(l.rank(0, second), l.rank(1, second), l.rank(2, second))
+		l.meet(zero, l.rank(1, first), l.rank(2, first))
+	},
+	"rank 0 is given the NAT's address": func(l launch) {
+		own := "KEEL_RENDEZVOUS=10.78.1.1:29600"
+		l.meet(l.rank(0, "KEEL_RENDEZVOUS=10.78.0.200:29600"), l.rank(1, own), l.rank(2, own))
+	},
 	"another job's rank comes": func(l launch) {
 		zero := l.rank(0).Start()
 		l.rank(1, "TORCHELASTIC_RUN_ID=other").Exits(1).Says("rank 0 of another job is there", "KEEL_RENDEZVOUS")
@@ -143,7 +153,7 @@ func (c cluster) underHydra(hydra, options, script string) *command.Process {
 	ssh += "esac\nshift\nexec nsenter --net --uts --target \"$pid\" sh -c \"$*\"\n"
 	path := command.Copy(c.t, "/dev/null", func([]byte) []byte { return []byte(ssh) })
 	env := []string{"NCCL_SOCKET_IFNAME=rail", "KEEL=" + command.Keel(c.t), "PATH=" + filepath.Dir(hydra) + ":" + os.Getenv("PATH")}
-	argv := []string{hydra, "-launcher", "ssh", "-launcher-exec", path, "-localhost", "10.78.0.1"}
+	argv := []string{hydra, "-launcher", "ssh", "-launcher-exec", path, "-iface", "rail0"}
 	return c.nodes[0].program(env, slices.Concat(argv, strings.Fields(options), []string{"sh", "-c", script})...)
 }
 
