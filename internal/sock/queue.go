@@ -22,6 +22,18 @@ func (f FD) Sending() time.Duration {
 	return time.Duration(info.Busy_time-info.Rwnd_limited) * time.Microsecond
 }
 
+// Segments counts those that have arrived, keepalives too. It wraps around.
+func (f FD) Segments() uint32 {
+	info, _ := f.info()
+	return info.Segs_in
+}
+
+// Abort ends both directions, and has Close reset the connection. What has been acknowledged stays readable.
+func (f FD) Abort() {
+	f.ResetOnClose()
+	_ = unix.Shutdown(f.fd, unix.SHUT_RDWR) // it fails only on a connection that has ended
+}
+
 // Writable reports whether a write would return at once.
 func (f FD) Writable() bool { return f.ready(unix.POLLOUT) }
 

@@ -44,37 +44,37 @@ func (f FD) bind(via Via) error {
 	return os.NewSyscallError("bind", err)
 }
 
-// Local returns the connection's own address, or the zero one.
-func (c *Conn) Local() (local netip.AddrPort) {
-	_ = c.Try(func(fd FD) error {
-		address, err := unix.Getsockname(fd.fd)
-		local = addrPort(address)
-		return err
-	})
-	return local
+// Via returns where a connected socket starts.
+func (f FD) Via() Via {
+	// A kernel that will not tell leaves a part zero.
+	address, _ := unix.Getsockname(f.fd)
+	index, _ := unix.GetsockoptInt(f.fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX)
+	return Via{Source: addrPort(address).Addr(), Device: max(index, 0)}
 }
 
-// tiedTo returns the index of the interface that the socket is tied to, or 0.
-func (c *Conn) tiedTo() (index int) {
-	_ = c.Try(func(fd FD) (err error) {
-		index, err = unix.GetsockoptInt(fd.fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX)
-		return err
+// Via is [FD.Via]. It is zero once c is closed.
+func (c *Conn) Via() (via Via) {
+	_ = c.Try(func(fd FD) error {
+		via = fd.Via()
+		return nil
 	})
-	return index
+	return via
 }
 
 // Egress returns the index of the interface by which the connection sends, or 0 if the kernel does not say.
 func (c *Conn) Egress() int {
-	if index := c.tiedTo(); index != 0 {
-		return index
+	via := c.Via()
+	if via.Device != 0 {
+		return via.Device
 	}
-	return Egress(c.Remote.Addr(), Via{Source: c.Local().Addr()})
+	return Egress(c.Remote.Addr(), via)
 }
 
 // Ingress returns the index of the interface on which an accepted connection came in, or 0 if
 // the kernel does not say. With IPv4, a host answers on any interface for any of its addresses.
 func (c *Conn) Ingress() (index int) {
-	if index = c.tiedTo(); index != 0 || !c.Remote.Addr().Is4() {
+	index = c.Via().Device
+	if index != 0 || !c.Remote.Addr().Is4() {
 		return index
 	}
 	_ = c.Try(func(fd FD) error {

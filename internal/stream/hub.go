@@ -43,6 +43,7 @@ type Hub struct {
 	newcomers  []*Stream
 	patrolling bool
 	detours    map[routeID]*detour
+	wayProbes  map[peer.Way]*wayProbe
 	tuners     map[peer.Token]*tuner
 	warned     map[string]time.Time
 }
@@ -51,7 +52,7 @@ type Hub struct {
 func NewHub(s *settings.Settings, l *ledger.Ledger, log logging.Func, node *peer.Node, monitor *stat.Monitor, interfaces []sock.Interface) *Hub {
 	h := &Hub{
 		settings: s, log: log, node: node, monitor: monitor, all: interfaces, chosen: sock.Chosen(interfaces), replays: s.RecoveryTimeout > 0,
-		detours: map[routeID]*detour{}, tuners: map[peer.Token]*tuner{}, warned: map[string]time.Time{},
+		detours: map[routeID]*detour{}, wayProbes: map[peer.Way]*wayProbe{}, tuners: map[peer.Token]*tuner{}, warned: map[string]time.Time{},
 	}
 	h.blocks.ledger = l
 	h.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}

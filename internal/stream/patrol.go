@@ -20,11 +20,18 @@ const (
 	// A socket has stalled once a retransmission or a keepalive has gone unanswered for this
 	// long. Each move that led nowhere doubles that, so a congested network gets no storm of them.
 	stallAfter, maxStallDoublings = 400 * time.Millisecond, 3
+	// A socket gets the longest wait if a fresh dial on its way has been answered within answerLife.
+	longestStall, answerLife = stallAfter << maxStallDoublings, 2 * stallAfter
+	// The accepting end gives up a socket that hears from the peer, and has repeated a segment this often in vain.
+	blackHoleRetries = 4
 	// A stall counts as silence after this part of NCCL_KEEL_RECOVERY_TIMEOUT.
 	silenceShare = 4
 )
 
-var errReset = errors.New("the connection was reset, or timed out")
+var (
+	errReset     = errors.New("the connection was reset, or timed out")
+	errBlackHole = errors.New("the peer's packets arrive, and the replies do not")
+)
 
 // watch puts the stream on the patrol's list. It needs s.mu.
 func (s *Stream) watch() {
@@ -48,6 +55,8 @@ type visit struct {
 	// used says that the stream has been written to since the last one.
 	used     bool
 	progress Position
+	// segments is how many the socket had received, if it was repeating one in vain. Otherwise it is 0.
+	segments uint32
 }
 
 // patrol allocates nothing while the same streams stay busy.
@@ -79,6 +88,7 @@ func (h *Hub) patrol() {
 		timer.Reset(clock.OnBeat(period))
 		clear(streams[len(kept):])
 		streams = kept
+		h.forgetWays()
 		h.blocks.trim(len(streams) == 0)
 		if len(streams) == 0 && h.endPatrol() {
 			return
@@ -120,21 +130,21 @@ func (s *Stream) inspect() (stays, doubted bool) {
 	}
 	s.release()
 	owed := s.flowing() && (s.acknowledged < s.written || s.awaited())
-	progress := s.acknowledged + s.received
+	next := visit{progress: s.acknowledged + s.received}
 	switch {
-	case owed && progress == s.visit.progress:
-		s.examine()
+	case owed && next.progress == s.visit.progress:
+		s.examine(&next)
 	case s.flowing():
 		s.answers()
 		s.probe(s.socket.probing && s.awaited())
 	}
 	s.watched = s.err == nil && (owed || s.visit.used || s.spill.size > 0)
-	s.visit = visit{progress: progress}
+	s.visit = next
 	return s.watched, s.dialler != nil && s.dialler.unanswered != 0 && s.dialler.condition == sound
 }
 
 // examine asks the kernel about a socket that has made no progress. It needs s.mu.
-func (s *Stream) examine() {
+func (s *Stream) examine(next *visit) {
 	status, d := s.socket.status(), s.dialler
 	switch {
 	case status.Finished && d != nil:
@@ -142,18 +152,42 @@ func (s *Stream) examine() {
 	case !status.Open && !status.Finished:
 		s.end(errReset)
 	case d == nil:
+		if status.InFlight && status.Retries >= blackHoleRetries && status.Quiet >= longestStall && !s.final {
+			s.examineReplies(next)
+		}
 	case status.Retries == 0 || d.unanswered != 0 && status.Quiet < clock.Since(d.unanswered):
 		s.answers()
 		s.probe(s.awaited())
-	case d.unanswered == 0:
-		d.unanswered = clock.Now()
 	default:
-		waited, threshold := clock.Since(d.unanswered), stallAfter<<min(d.futility.moves, maxStallDoublings)
-		if waited >= max(threshold, s.hub.settings.RecoveryTimeout/silenceShare) {
-			s.setCondition(silent)
-		} else if waited >= threshold {
-			s.setCondition(stalled)
-		}
+		s.doubt()
+	}
+}
+
+// doubt acts on a dialler's socket that asks in vain. It needs s.mu.
+func (s *Stream) doubt() {
+	d := s.dialler
+	if d.unanswered == 0 {
+		d.unanswered = clock.Now()
+	}
+	waited, threshold := clock.Since(d.unanswered), stallAfter<<min(d.futility.moves, maxStallDoublings)
+	if d.condition < stalled && s.hub.wayWorks(s.socket.way(), d.route.offer.Handle) {
+		threshold = longestStall
+	}
+	if waited >= max(threshold, s.hub.settings.RecoveryTimeout/silenceShare) {
+		s.setCondition(silent)
+	} else if waited >= threshold {
+		s.setCondition(stalled)
+	}
+}
+
+// examineReplies resets an acceptor's socket whose data is being dropped while the peer's keepalives
+// arrive, as in an MTU black hole. Nothing else would tell the dialler, which alone can move. It needs s.mu.
+func (s *Stream) examineReplies(next *visit) {
+	fd := s.socket.fd
+	next.segments = fd.Segments()
+	if s.visit.segments != 0 && next.segments != s.visit.segments {
+		fd.Abort()
+		s.end(errBlackHole)
 	}
 }
 

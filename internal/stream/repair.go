@@ -189,7 +189,11 @@ func (s *Stream) redial(a attempt) (*sock.Conn, error) {
 		return d.route.try(a.dialling, d.label, d.route.direct(d.route.home))
 	}
 	s.tidy() // the old socket's descriptor may be the only one to be had
-	ways := d.route.alternatives(a.from, a.condition)
+	condition := a.condition
+	if condition == broken && a.futileMoves > 0 {
+		condition = silent // the same path has had its chance
+	}
+	ways := d.route.alternatives(a.from, condition)
 	if len(ways) == 0 {
 		return nil, errNoRoute
 	}

@@ -250,7 +250,7 @@ func (r *Route) dialledPath(conn *sock.Conn, stray string) path {
 		p.addr = r.offer.Endpoints[p.remote].Addr
 	}
 	if r.steers() {
-		index := cmp.Or(conn.Egress(), r.hub.holderOf(conn.Local().Addr()).Index, home.index)
+		index := cmp.Or(conn.Egress(), r.hub.holderOf(conn.Via().Source).Index, home.index)
 		if index != home.index {
 			p.nic, p.index = r.hub.interfaceAt(index).Name, index
 		}
@@ -264,7 +264,7 @@ func (h *Hub) arrivalPath(conn *sock.Conn, members []int) path {
 	own := h.chosen[members[0]]
 	p := path{addr: conn.Remote}
 	if len(h.chosen) > 1 || h.multihomed {
-		local := conn.Local().Addr()
+		local := conn.Via().Source
 		if holder := h.holderOf(local); holder.Name != "" {
 			own = holder
 		}

@@ -1,8 +1,10 @@
 package stream
 
 import (
+	"net/netip"
 	"time"
 
+	"keel/internal/peer"
 	"keel/internal/sock"
 )
 
@@ -12,6 +14,8 @@ type socket struct {
 	// conn is nil if Go's poller does not watch the socket.
 	conn *sock.Conn
 	path path
+	// remote is the address and port at its other end.
+	remote netip.AddrPort
 	// next is the position of the next byte that a read will return.
 	next Position
 	// ended is why it takes no more, and dry says that all which it will ever bring has been read.
@@ -32,7 +36,7 @@ type socket struct {
 // newSocket takes over a connection whose greetings are done. It needs s.mu.
 func (s *Stream) newSocket(conn *sock.Conn, p path) *socket {
 	_ = conn.Set(s.config.Options)
-	k := &socket{fd: conn.FD(), conn: conn, path: p, next: s.received}
+	k := &socket{fd: conn.FD(), conn: conn, path: p, remote: conn.Remote, next: s.received}
 	if s.config.Polled {
 		// This takes a free descriptor for a moment. Without one, the traffic wakes a thread in vain.
 		if fd, err := conn.Detach(); err == nil {
@@ -56,6 +60,9 @@ func (k *socket) status() sock.Status {
 	status.Remote = k.path.addr
 	return status
 }
+
+// way returns how to dial a connection that runs beside this one.
+func (k *socket) way() peer.Way { return peer.Way{Via: k.fd.Via(), To: k.remote} }
 
 // interrupt ends a wait for the socket.
 func (k *socket) interrupt() {
