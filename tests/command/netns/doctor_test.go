@@ -44,6 +44,24 @@ func TestDoctorNamesALostRail(t *testing.T) {
 	}
 }
 
+// The kernel routes the whole subnet through rail0, which would hide what rail1 does.
+func TestDoctorTellsInterfacesOfOneSubnetApart(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	for i, node := range c.nodes {
+		c.ip("link set n%dr1 master net0", i)
+		node.ip("addr flush dev rail1 scope global; addr add 10.78.0.%d/24 dev rail1", i+11)
+		node.program(nil, "sh", "-ec", "for f in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$f; done").Exits(0)
+	}
+	c.run("doctor", 0).Says("takes other interfaces", "arp_ignore=1")
+	c.ip("link set n2r1 nomaster")
+	c.run("doctor", 1).Says("rail 1 fails on", "From rail1 on node2", "a job's data would take rail0 in its place")
+	command.AllExit(0, c.prepare("bench sendrecv -b 8 -e 8 --device rail0+rail1")...).Says("rail0+rail1")
+	ranks := c.prepare("bench sendrecv -b 8 -e 8 --device rail1")
+	command.AllExit(0, ranks...)
+	ranks[2].Says("using rail0-", "in place of rail1-")
+}
+
 func TestDoctorNamesASlowLink(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t)

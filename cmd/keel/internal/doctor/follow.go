@@ -41,6 +41,8 @@ type outcome struct {
 	Error string `json:"error,omitempty"`
 	// Connected says that the two ends had met, and the data was what failed.
 	Connected bool `json:"connected,omitempty"`
+	// Detour says which interfaces the data took, if those are not the rail's.
+	Detour string `json:"detour,omitempty"`
 	// Rate is 0 unless it was measured.
 	Rate rate `json:"mbit_per_s,omitempty"`
 }
@@ -63,7 +65,7 @@ func (rs *rails) carryOut(ctx context.Context, h *host, r request) reply {
 		case r.Measure > 0:
 			outcomes[i].Rate, err = rs.all[p.Port].measure(ctx, p.To, r.Measure)
 		default:
-			_, err = rs.all[p.Port].try(ctx, p.To, 1)
+			_, outcomes[i].Detour, err = rs.all[p.Port].try(ctx, p.To, 1)
 		}
 		if err != nil {
 			outcomes[i] = outcome{Error: err.Error(), Connected: errors.Is(err, errConnected)}

@@ -9,6 +9,7 @@ import (
 func (r *report) judgePaths() {
 	for rail := range r.railCount() {
 		tried := slices.DeleteFunc(slices.Clone(r.Paths), func(p *path) bool { return p.Rail != rail })
+		r.judgeDetours(rail, tried)
 		failed := slices.DeleteFunc(slices.Clone(tried), func(p *path) bool { return p.Error == "" })
 		if len(failed) == 0 {
 			continue
@@ -26,7 +27,7 @@ func (r *report) judgePaths() {
 		case first.Connected:
 			fix = "Small packets pass, so look for a switch port or router between them whose MTU is below the interfaces'."
 		default:
-			fix = "Check the cables, routes and firewalls between the two addresses: Keel listens on a TCP port that the kernel picks."
+			fix = "Check the cables, routes, rp_filter and firewalls between the two addresses: Keel listens on a TCP port that the kernel picks."
 		}
 		// Failures between just two hosts accuse neither.
 		common := slices.DeleteFunc([]*host{from, to}, func(h *host) bool {

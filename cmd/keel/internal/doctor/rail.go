@@ -131,18 +131,23 @@ func receive(ctx context.Context, receiver *ncclnet.Receiver, buffer []byte) err
 }
 
 // try sends the pattern some times, and returns how long that took once the receiver has checked it.
-func (r *rail) try(ctx context.Context, to *ncclnet.Handle, repeats int) (took time.Duration, err error) {
+// It also returns the [rail.detour].
+func (r *rail) try(ctx context.Context, to *ncclnet.Handle, repeats int) (took time.Duration, detour string, err error) {
 	if r.err != nil {
-		return 0, r.err
+		return 0, "", r.err
 	} else if to == nil {
-		return 0, errors.New("the peer could not open its port")
+		return 0, "", errors.New("the peer could not open its port")
 	}
 	ctx, cancel := task.Timeout(ctx, r.timeout, fmt.Errorf("no answer within %s", r.timeout))
 	defer cancel()
 	// The label tells the receiver how much to expect.
 	end, err := pipe.Dial(ctx, r.net, 0, *to, r.payload, ncclnet.DialOptions{Label: uint64(repeats - 1)})
 	if err != nil {
-		return 0, err
+		return 0, "", err
+	}
+	detour, err = r.detour(end.Peer())
+	if err != nil {
+		return 0, "", errs.Join(err, end.Close())
 	}
 	defer func() {
 		if err != nil {
@@ -152,23 +157,23 @@ func (r *rail) try(ctx context.Context, to *ncclnet.Handle, repeats int) (took t
 	}()
 	start := time.Now()
 	if err := pipe.Move(ctx, pipe.Transfer{End: end, Bytes: r.payload, Again: repeats - 1}); err != nil {
-		return 0, err
+		return 0, "", err
 	}
 	select {
 	case <-ctx.Done():
-		return 0, context.Cause(ctx)
+		return 0, "", context.Cause(ctx)
 	case <-end.Done():
 	}
 	if err := end.Err(); !errors.Is(err, ncclnet.ErrPeerClosed) {
-		return 0, err
+		return 0, "", err
 	}
-	return time.Since(start), nil
+	return time.Since(start), detour, nil
 }
 
 // tryLocally has each port send to itself.
 func (rs *rails) tryLocally(ctx context.Context, h *host) {
 	failures := make([]error, len(rs.all))
-	inParallel(len(rs.all), func(i int) { _, failures[i] = rs.all[i].try(ctx, rs.all[i].handle(), 1) })
+	inParallel(len(rs.all), func(i int) { _, _, failures[i] = rs.all[i].try(ctx, rs.all[i].handle(), 1) })
 	for i, p := range h.rails() {
 		p.Test = "ok"
 		if failures[i] != nil {

@@ -34,7 +34,7 @@ func (r rate) String() string { return ui.Rate(float64(r) * 1e6 / 8) }
 // measure sends ever more until a transfer lasts long enough, and returns its rate.
 func (r *rail) measure(ctx context.Context, to *ncclnet.Handle, enough time.Duration) (rate, error) {
 	for repeats := 1; ; {
-		took, err := r.try(ctx, to, repeats)
+		took, _, err := r.try(ctx, to, repeats)
 		if err != nil {
 			return 0, err
 		}
@@ -93,6 +93,7 @@ func (cl *cluster) measureRates(ctx context.Context) {
 // keepBestRate also fails a path that passed a probe and does not stand more.
 func keepBestRate(a attempt, o outcome) {
 	o.Rate = max(o.Rate, a.Rate)
+	o.Detour = a.Detour
 	a.outcome = o
 }
 
