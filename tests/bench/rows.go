@@ -108,7 +108,7 @@ func tcpRows() []row {
 		name  string
 		size  int
 		ratio float64
-	}{{"64 B", 64, 3}, {"4 KiB", 4 << 10, 3}, {"64 KiB", 64 << 10, 1.4}, {"512 KiB", 512 << 10, 0.95}, {"4 MiB", 4 << 20, 0.95}} {
+	}{{"64 B", 64, 3}, {"4 KiB", 4 << 10, 4}, {"64 KiB", 64 << 10, 2}, {"512 KiB", 512 << 10, 0.95}, {"4 MiB", 4 << 20, 0.95}} {
 		name, scenario := "stream, 8 in flight, "+s.name, fmt.Sprint("flow size=", s.size)
 		rows = append(rows, versus(name, loopback, scenario, "mb_per_s", "MB/s", ratioAtLeast(s.ratio)).on("TCP stream, bytes per message", s.size))
 	}
@@ -129,6 +129,10 @@ func tcpRows() []row {
 	return section("TCP", append(rows,
 		versus(name+"its default", capped, flow, "mb_per_s", "MB/s", ratioAtLeast(3)).atMostRounds(3),
 		versus(name+"its best tuning", capped, flow, "mb_per_s", "MB/s", ratioAtLeast(0.95)).against(tunings...).atMostRounds(3),
+		versus("connections made one after another: time", loopback, "serial", "us_each", "µs each", ratioAtMost(1.5)).atMostRounds(15),
+		versus("64 ranks all-to-all: CPU to connect", loopback, "mesh", "connect_cpu_ms", "ms", none).atMostRounds(3),
+		versus("64 ranks all-to-all: CPU to close", loopback, "mesh", "close_cpu_ms", "ms", ratioAtMost(2)).atMostRounds(3),
+		versus("64 ranks all-to-all: CPU to close and finalize", loopback, "mesh", "finalize_cpu_ms", "ms", none).atMostRounds(3),
 	)...)
 }
 

@@ -49,10 +49,10 @@ func ip(w *harness.World, p *harness.Process, format string, args ...any) {
 	}
 }
 
-func newNetwork(t *testing.T) *network {
+func newNetwork(t *testing.T, settings ...string) *network {
 	// Keepalives count in whole seconds, so a shorter one would not be kept.
 	timeout, setting := peerTimeout(6 * time.Second)
-	w := harness.New(t, harness.TCP.With("NCCL_SOCKET_IFNAME=rail", "NCCL_KEEL_PEER_TIMEOUT="+setting))
+	w := harness.New(t, harness.TCP.With("NCCL_SOCKET_IFNAME=rail", "NCCL_KEEL_PEER_TIMEOUT="+setting).With(settings...))
 	w.Patience += timeout
 	// This host's addresses lie on links of their own, so that they outlast every peer.
 	ip(w, w.Process(0), "link add rail0 type veth peer name rail1; link set rail0 up; link set rail1 up")
@@ -139,9 +139,9 @@ func TestSilenceAfterAnotherRankHasDied(t *testing.T) {
 	second.Kill()
 }
 
-// The control connection finds the other rail, so only the streams can tell.
+// The control connection finds the other rail, so only the streams can tell. Without replay they cannot follow it.
 func TestSilenceOnTheStreamsRailAlone(t *testing.T) {
-	n := newNetwork(t)
+	n := newNetwork(t, "NCCL_KEEL_RECOVERY_TIMEOUT=0")
 	child := n.host()
 	n.strand(newBacklog(t, n.World, child), child, 0)
 }

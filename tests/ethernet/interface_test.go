@@ -1,0 +1,114 @@
+//go:build netns
+
+package ethernet
+
+import (
+	"fmt"
+	"testing"
+	"time"
+)
+
+// NVIDIA/nccl#1580 and #1269
+func TestDataTakesTheInterfacesOfItsDevice(t *testing.T) {
+	for name, l := range map[string]layout{
+		"TwoSubnets":             twoSubnets,
+		"OneSubnetOnTwoSwitches": {address: inOneSubnet},
+		"OneSubnet":              {address: inOneSubnet, oneSwitch: true, sysctls: []string{ownARP}},
+		"OneSubnetWithRules":     {address: inOneSubnet, oneSwitch: true, sysctls: []string{ownARP, strictFilter}, sourceRules: true},
+		"OneIPv6Prefix":          {address: inOnePrefix, oneSwitch: true},
+		"LinkLocal":              {address: linkLocal},
+		"LinkLocalOnOneSwitch":   {address: linkLocal, oneSwitch: true},
+	} {
+		for rail := range 2 {
+			t.Run(fmt.Sprint(name, "/eth", rail), func(t *testing.T) {
+				onBothEngines(t, func(t *testing.T, w work) {
+					j := newNetwork(t, l).start(w)
+					j.takes(rail)
+					j.shows("ok", fmt.Sprint("eth", rail))
+					j.neverWarned()
+				}, rail)
+			})
+		}
+	}
+}
+
+// By default a host answers ARP requests for any of its addresses on each interface, and the first answer counts.
+func TestDataLeavesByItsInterfaceWhicheverAnswersARP(t *testing.T) {
+	for rail := range 2 {
+		t.Run(fmt.Sprint("eth", rail), func(t *testing.T) {
+			j := newNetwork(t, layout{address: inOneSubnet, oneSwitch: true}).start(work{Devices: []int{rail}, Connections: 1})
+			sent := j.advance(sample)
+			if share(sent.left, rail) < 0.95 {
+				t.Errorf("got %+v", sent)
+			}
+			if share(sent.arrived, rail) < 0.5 {
+				j.warns(fmt.Sprintf("%s on eth%d", j.addr(1, rail), 1-rail), "arp_ignore=1")
+			}
+		})
+	}
+}
+
+func TestAnInterfaceThatCannotBeUsedIsReplacedAndNamed(t *testing.T) {
+	for name, obstacle := range map[string]struct {
+		layout
+		cutOff bool
+	}{
+		"CutOff":            {twoSubnets, true},
+		"CutOffInOneSubnet": {layout{address: inOneSubnet, oneSwitch: true}, true},
+		"ReversePathFilter": {layout{address: inOneSubnet, oneSwitch: true, sysctls: []string{strictFilter}}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onBothEngines(t, func(t *testing.T, w work) {
+				n := newNetwork(t, obstacle.layout)
+				if obstacle.cutOff {
+					n.batch(n.bridges, "ip", "link set %s nomaster", port(0, 1))
+				}
+				j := n.start(w)
+				if sent := j.advance(sample); share(sent.left, 0) < 0.95 {
+					t.Errorf("got %+v", sent)
+				}
+				j.warns("using eth0-", "in place of eth1-")
+				if f := j.flow(0); f.NIC != "eth0" || f.State != "rerouted" {
+					t.Errorf("got %+v", f)
+				}
+			}, 1)
+		})
+	}
+}
+
+// The members of the fused device, in Mbit/s.
+const fastRate, slowRate = 400, 100
+
+func startUnequal(tb testing.TB, w work) *job {
+	w.Size = largest
+	j := newNetwork(tb, twoSubnets).limit(fastRate, slowRate).start(w)
+	j.advance(4 * largest)
+	return j
+}
+
+func TestAFusedDeviceUsesEachMemberByItsRate(t *testing.T) {
+	onBothEngines(t, func(t *testing.T, w work) {
+		j := startUnequal(t, w)
+		j.shows("ok", "eth0+eth1")
+		j.await("a fair share for each member", func() bool {
+			slow := share(j.advance(2*largest).arrived, 1)
+			return slow > 0.1 && slow < 0.35
+		})
+		j.neverWarned()
+	}, 0, 1)
+}
+
+func BenchmarkFusedDevice(b *testing.B) {
+	for name, w := range map[string]work{"messages": {Connections: 1}, "one-sided": {}} {
+		b.Run(name, func(b *testing.B) {
+			w.Devices = []int{0, 1}
+			j := startUnequal(b, w)
+			start, before := time.Now(), j.checked()
+			for b.Loop() {
+				j.advance(8 * largest)
+			}
+			rate := float64(j.checked()-before) * 8 / time.Since(start).Seconds() / 1e6
+			b.ReportMetric(100*rate/(fastRate+slowRate), "%-of-sum")
+		})
+	}
+}
