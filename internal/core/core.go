@@ -96,7 +96,11 @@ func Reopen(earlier Inventory, env settings.Env, l *ledger.Ledger, log logging.F
 	events.Describe(in.Node.Self().Identity(), in.Monitor.Waiting)
 	in.undo.Do(events.Close)
 	if in.Fabric == nil {
-		in.Streams = stream.NewHub(s, l, log, in.Node, in.Monitor, all)
+		var speeds []int
+		for _, d := range in.devices {
+			speeds = append(speeds, d.Speed)
+		}
+		in.Streams = stream.NewHub(s, l, log, in.Node, in.Monitor, all, speeds)
 		in.undo.Push(in.Streams.Close)
 	}
 	log.Infof("%s", in.summary(interfaces))

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"keel/internal/ledger"
@@ -28,6 +29,9 @@ type Hub struct {
 	monitor  *stat.Monitor
 	// all is the host's interfaces, and chosen those that are devices.
 	all, chosen []sock.Interface
+	speeds      []int
+	// turn counts the calls of Routes.
+	turn atomic.Uint32
 	// multihomed says that more than one of them leads out of the host.
 	multihomed bool
 	// replays says that streams keep what they send, which NCCL_KEEL_RECOVERY_TIMEOUT=0 turns off.
@@ -48,10 +52,10 @@ type Hub struct {
 	warned     map[string]time.Time
 }
 
-// NewHub takes the list of [sock.Interfaces]. The node listens on the chosen ones.
-func NewHub(s *settings.Settings, l *ledger.Ledger, log logging.Func, node *peer.Node, monitor *stat.Monitor, interfaces []sock.Interface) *Hub {
+// NewHub takes the list of [sock.Interfaces], and the nominal speeds of the chosen ones, on which the node listens.
+func NewHub(s *settings.Settings, l *ledger.Ledger, log logging.Func, node *peer.Node, monitor *stat.Monitor, interfaces []sock.Interface, speeds []int) *Hub {
 	h := &Hub{
-		settings: s, log: log, node: node, monitor: monitor, all: interfaces, chosen: sock.Chosen(interfaces), replays: s.RecoveryTimeout > 0,
+		settings: s, log: log, node: node, monitor: monitor, all: interfaces, chosen: sock.Chosen(interfaces), speeds: speeds, replays: s.RecoveryTimeout > 0,
 		detours: map[routeID]*detour{}, wayProbes: map[peer.Way]*wayProbe{}, tuners: map[peer.Token]*tuner{}, warned: map[string]time.Time{},
 	}
 	h.blocks.ledger = l

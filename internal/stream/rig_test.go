@@ -56,7 +56,7 @@ func newHost(t tester, veto func(call string) error, extra settings.Env) *host {
 	interfaces := list.All
 	l := &ledger.Ledger{Veto: veto}
 	node := peer.NewNode(s, l, nil, sock.Chosen(interfaces))
-	h := &host{Hub: NewHub(s, l, nil, node, new(stat.Monitor), interfaces), ledger: l}
+	h := &host{Hub: NewHub(s, l, nil, node, new(stat.Monitor), interfaces, []int{0}), ledger: l}
 	h.streams = task.Group{Ledger: l, Panicked: func(err error) { t.Errorf("%v", err) }}
 	t.Cleanup(func() {
 		h.streams.Wait()

@@ -85,24 +85,35 @@ type Route struct {
 	unroutable bool
 }
 
-// Routes returns a route for the first member of a device, and for each other that reaches a member of the peer's.
+// Routes returns a route for each member of a device that reaches a member of the peer's, or else
+// one that leaves the way to the kernel. The first is for the main stream, which carries all small
+// messages, so the fastest members take turns at that place.
 func (h *Hub) Routes(members []int, o *Offer) (routes []*Route) {
 	uses := make([]int, o.Members)
 	for _, local := range members {
-		r := &Route{hub: h, offer: o, home: pair{local, 0}, unroutable: true}
+		r := &Route{hub: h, offer: o, home: pair{local, 0}}
 		// Of the peer's members that this one reaches, the least used is best, and then its namesake.
 		order := positions(len(uses))
 		slices.SortStableFunc(order, func(a, b int) int {
 			return cmp.Or(cmp.Compare(uses[a], uses[b]), cmp.Compare(r.foreign(pair{local, a}), r.foreign(pair{local, b})))
 		})
 		if at := slices.IndexFunc(order, func(remote int) bool { return r.direct(pair{local, remote}) != nil }); at >= 0 {
-			r.home.remote, r.unroutable = order[at], false
+			r.home.remote = order[at]
 			uses[order[at]]++
-		}
-		if !r.unroutable || len(routes) == 0 {
 			routes = append(routes, r)
 		}
 	}
+	if routes == nil {
+		return []*Route{{hub: h, offer: o, home: pair{members[0], 0}, unroutable: true}}
+	}
+	speed := func(r *Route) int { return h.speeds[r.home.local] }
+	slices.SortStableFunc(routes, func(a, b *Route) int { return cmp.Compare(speed(b), speed(a)) })
+	var fastest uint32
+	for _, r := range routes {
+		fastest += uint32(count(speed(r) == speed(routes[0])))
+	}
+	first := (h.turn.Add(1) - 1) % fastest
+	routes[0], routes[first] = routes[first], routes[0]
 	return routes
 }
 

@@ -200,9 +200,10 @@ type Report struct {
 	Recoveries       uint64
 }
 
-// Combine returns the report of several streams that serve one connection.
+// Combine returns the report of several streams that serve one connection. It reorders them.
 func Combine(reports []Report) (all Report) {
 	var nics, peerNICs []string
+	slices.SortStableFunc(reports, func(a, b Report) int { return strings.Compare(a.NIC, b.NIC) })
 	for _, r := range reports {
 		if !slices.Contains(nics, r.NIC) {
 			nics = append(nics, r.NIC)
