@@ -44,8 +44,8 @@ func (m *meter) measure(rows []row, rounds int) {
 func (m *meter) sample(r run) {
 	f, err := r.execute(m.build)
 	// NCCL 2.32.3's socket transport loses its place when a header arrives without the small
-	// payload behind it, in up to one stream of 10. A failure of Keel is never repeated.
-	for tries := 1; err != nil && (r.program == builtIn || r.program == ncclOnBuiltIn) && tries < 3; tries++ {
+	// payload behind it, on some machines in most streams. A failure of Keel is never repeated.
+	for tries := 1; err != nil && (r.program == builtIn || r.program == ncclOnBuiltIn) && tries < 20; tries++ {
 		log.Printf("Repeating a run of the built-in: %v", err)
 		f, err = r.execute(m.build)
 	}

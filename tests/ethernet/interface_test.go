@@ -32,19 +32,19 @@ func TestDataTakesTheInterfacesOfItsDevice(t *testing.T) {
 	}
 }
 
-// By default a host answers ARP requests for any of its addresses on each interface, and the first answer counts.
-func TestDataLeavesByItsInterfaceWhicheverAnswersARP(t *testing.T) {
-	for rail := range 2 {
-		t.Run(fmt.Sprint("eth", rail), func(t *testing.T) {
-			j := newNetwork(t, layout{address: inOneSubnet, oneSwitch: true}).start(work{Devices: []int{rail}, Connections: 1})
-			sent := j.advance(sample)
-			if share(sent.left, rail) < 0.95 {
-				t.Errorf("got %+v", sent)
-			}
-			if share(sent.arrived, rail) < 0.5 {
-				j.warns(fmt.Sprintf("%s on eth%d", j.addr(1, rail), 1-rail), "arp_ignore=1")
-			}
-		})
+// By default a host answers ARP requests for any of its addresses on each interface, and either answer may count.
+func TestDataThatARPLeadsAstrayIsNamed(t *testing.T) {
+	const eth0 = "02:00:00:00:00:01"
+	n := newNetwork(t, layout{address: inOneSubnet, oneSwitch: true})
+	n.batch(n.hosts[1], "ip", "link set eth0 address %s", eth0)
+	n.batch(n.hosts[0], "ip", "neighbour replace %s dev eth1 lladdr %s", n.addr(1, 1), eth0)
+	j := n.start(work{Devices: []int{1}, Connections: 1})
+	if sent := j.advance(sample); share(sent.left, 1) < 0.95 || share(sent.arrived, 0) < 0.95 {
+		t.Errorf("got %+v", sent)
+	}
+	j.warns(j.addr(1, 1)+" on eth0", "arp_ignore=1")
+	if f := j.flow(1); f.NIC != "eth0" {
+		t.Errorf("got %+v", f)
 	}
 }
 
@@ -96,6 +96,14 @@ func TestAFusedDeviceUsesEachMemberByItsRate(t *testing.T) {
 		})
 		j.neverWarned()
 	}, 0, 1)
+}
+
+func TestSmallMessagesOfSeveralConnectionsTakeEachMember(t *testing.T) {
+	j := newNetwork(t, twoSubnets).limit(rate, rate).start(work{Devices: []int{0, 1}, Connections: 2, Size: 16 << 10})
+	j.await("a fair share for each member", func() bool {
+		first := share(j.advance(sample).arrived, 0)
+		return first > 0.3 && first < 0.7
+	})
 }
 
 func BenchmarkFusedDevice(b *testing.B) {

@@ -4,6 +4,7 @@ package ethernet
 
 import (
 	"fmt"
+	"net/netip"
 	"os/exec"
 	"strings"
 	"testing"
@@ -78,6 +79,10 @@ func (n *network) cable(host, rail int) {
 	// The kernel announces a carrier at once only if the two ends differ in their index.
 	n.batch(n.bridges, "ip", "link add %s master net%d up type veth peer name eth%d index %d netns %d", port(host, rail), bridge, rail, 20+10*host+rail, n.hosts[host].PID())
 	n.batch(n.hosts[host], "ip", "link set eth%d addrgenmode none up; addr add %s dev eth%[1]d", rail, n.address(host, rail))
+	if netip.MustParseAddr(n.addr(host, rail)).Is6() {
+		// Neighbour discovery needs it for a packet whose source is another interface's.
+		n.batch(n.hosts[host], "ip", "addr replace %s dev eth%d", linkLocal(host, rail), rail)
+	}
 	if n.sourceRules {
 		n.batch(n.hosts[host], "ip", "rule add from %s table %d; route add 10.79.0.0/24 dev eth%d table %[2]d", n.addr(host, rail), 100+rail, rail)
 	}

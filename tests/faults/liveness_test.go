@@ -56,9 +56,9 @@ func TestFirewallThatResetsEverythingSparesAnIdleJob(t *testing.T) {
 	n.Wait(send, put, b.receive)
 }
 
-// The kernel repeats the data after 3 s, and then only after 6.2 s.
+// The kernel repeats the data after 3 s, and then only after 6.2 s. Without replay, no new socket comes first.
 func TestBackOffIsNoSilence(t *testing.T) {
-	n := newNetwork(t)
+	n := newNetwork(t, "NCCL_KEEL_RECOVERY_TIMEOUT=0")
 	child := n.host()
 	b := newBacklog(t, n.World, child)
 	lift := n.firewall(child, "drop")
@@ -68,8 +68,9 @@ func TestBackOffIsNoSilence(t *testing.T) {
 	n.Wait(send, put, b.receive)
 }
 
+// Each new socket is greeted, on either rail, and then fares like the last.
 func TestSilenceOfAStreamWhoseRouteWorks(t *testing.T) {
-	n := newNetwork(t)
+	n := newNetwork(t, "NCCL_KEEL_RECOVERY_TIMEOUT=6")
 	child := n.host()
 	b := newBacklog(t, n.World, child)
 	n.firewall(child, "meta length gt 1000 drop")

@@ -106,6 +106,13 @@ mutant internal/path/stall.go $'\treturn unanswered' $'\treturn unanswered | 1' 
 mutant ncclnet/internal/rdma/distant.go 'err = reader.Await(ctx, r.Memory())' '' tests/recovery TestDistantSpareMustFirstRead 'waited|misused'
 mutant internal/datapath/send.c 'if (RARELY(c->uneven))' 'if (RARELY(c->uneven) && false)' tests/recovery TestSlowMemberGets/First 'waited'
 
+# Replay on TCP.
+cut=TestAStreamThatIsCut damage='damaged|has the number|still waiting|cannot be sent again|impossible position'
+mutant internal/stream/send.go 'queued := Position(s.socket.fd.Unacknowledged())' 'queued := Position(0)' internal/stream $cut "$damage"
+mutant internal/stream/send.go 'return s.own(to)' 'return true' internal/stream $cut "$damage"
+mutant internal/stream/resume.go 'case from > s.written:' 'case false:' internal/stream TestAnImpossiblePosition 'got |panic'
+mutant internal/stream/budget.go 'budget.taken < allowance()' 'true' internal/stream TestTheBudgetLeaves 'FAIL: TestTheBudget'
+
 # One small object for each batch of sends.
 for tests in 'tests/conformance TestDataPathAllocatesNothing/tcp' 'tests/guest TestTrafficDoesNotAllocate/tcp'; do
   mutant ncclnet/internal/tcp/sender.go 'func (s *Sender) gather() bool {' $'var garbage *[4]int\nfunc (s *Sender) gather() bool { garbage = new([4]int)' \

@@ -51,15 +51,17 @@ func TestDoctorTellsInterfacesOfOneSubnetApart(t *testing.T) {
 	for i, node := range c.nodes {
 		c.ip("link set n%dr1 master net0", i)
 		node.ip("addr flush dev rail1 scope global; addr add 10.78.0.%d/24 dev rail1", i+11)
-		node.program(nil, "sh", "-ec", "for f in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$f; done").Exits(0)
+		node.program(nil, "sh", "-ec", "cd /proc/sys/net/ipv4/conf; echo 0 | tee */rp_filter; echo 1 >all/arp_ignore").Exits(0)
 	}
-	c.run("doctor", 0).Says("takes other interfaces", "arp_ignore=1")
-	c.ip("link set n2r1 nomaster")
-	c.run("doctor", 1).Says("rail 1 fails on", "From rail1 on node2", "a job's data would take rail0 in its place")
+	// Without arp_ignore, a host may answer ARP requests for rail0 on rail1.
+	const rail1 = "02:00:00:00:00:01"
+	c.nodes[1].ip("link set rail1 address %s", rail1)
+	c.nodes[2].ip("neighbour replace 10.78.0.2 dev rail0 lladdr %s", rail1)
+	c.run("doctor", 0).Says("rail 0 takes other interfaces", "arp_ignore=1")
 	command.AllExit(0, c.prepare("bench sendrecv -b 8 -e 8 --device rail0+rail1")...).Says("rail0+rail1")
-	ranks := c.prepare("bench sendrecv -b 8 -e 8 --device rail1")
-	command.AllExit(0, ranks...)
-	ranks[2].Says("using rail0-", "in place of rail1-")
+	c.ip("link set n0r1 nomaster")
+	c.run("doctor --timeout 5s", 1).Says("rail 1 fails on", "From rail1 on node0", "a job's data would take rail0 in its place")
+	c.run("bench sendrecv -b 8 -e 8 --device rail1", 0).Says("using rail0-", "in place of rail1-")
 }
 
 func TestDoctorNamesASlowLink(t *testing.T) {

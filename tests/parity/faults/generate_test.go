@@ -29,9 +29,7 @@ func generateForNCCL(seed uint64) schedule {
 	for {
 		s := draw(random, pick(random, kinds...), true)
 		s.realNCCL, s.oneSided, s.heavy, s.links = true, false, false, 1
-		// Some of NCCL's connections for data stay quiet, and which they are is up to NCCL.
-		breaksData := s.wire == tcp && s.has(breaks)
-		if s.valid() && s.limits == nil && !s.has(starves|needsNIC) && !breaksData {
+		if s.valid() && s.limits == nil && !s.has(starves|needsNIC) {
 			return s
 		}
 	}
@@ -148,11 +146,6 @@ func (s schedule) evenHanded() bool {
 	}
 	// Each transport needs some memory for a new connection, and which needs less is no matter of faults.
 	if (s.involves(noMemory) || s.involves(noLockedMemory)) && s.stage.connects() {
-		return false
-	}
-	// The built-in has no one-sided transport on TCP, so its two-sided job is the measure there.
-	// That has no counterpart to a group's idle streams.
-	if s.wire == tcp && s.oneSided && s.has(breaks) {
 		return false
 	}
 	// On one host the proxy would use up the job's ports.

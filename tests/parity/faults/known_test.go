@@ -36,6 +36,9 @@ var known = map[string]schedule{
 	"FlapWhileAGroupConnects":         {wire: nic, oneSided: true, stage: setUp, faults: []fault{{portFlap, 0, 0, 2 * second}, {portFlap, 1, 0, 2 * second}}},
 	"FlapWithoutLockedMemory":         {wire: nic, stage: traffic, faults: []fault{{noLockedMemory, 0, 0, 3 * second}, {portFlap, 0, 200 * ms, 2 * second}}},
 	"FlapUnderEveryLimit":             {wire: nic, ranks: 3, links: 10, limits: []limit{fewThreads, fewDescriptors, littleMemory}, stage: traffic, faults: []fault{{portFlap, 0, 0, second}}},
+	// Extra streams must neither take what the job needs, nor end it when they break.
+	"HeavyWithFewDescriptorsAndPorts": {wire: tcp, heavy: true, ranks: 3, links: 2, limits: []limit{fewDescriptors, fewPorts}, stage: growth, faults: []fault{{stall, 0, 0, second}}},
+	"HeavyWhileQuietStreamsAreReset":  {wire: tcp, heavy: true, links: 2, stage: traffic, faults: []fault{{resetStorm, 0, 0, 4 * second}}},
 	"AllSuspendedWhileConnecting":     {wire: tcp, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
 	"AllSuspendedInACollectiveCall":   {wire: nic, oneSided: true, stage: setUp, faults: []fault{{suspend, 0, 0, outlasting}}},
 }
