@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"keel/internal/errs"
@@ -130,25 +131,27 @@ func (n *Node) dialStream(ctx context.Context, h Handle, label uint64, urgent bo
 	return s.runForStream(ctx)
 }
 
-// TryStream dials one way, once, and logs nothing. It waits only for a peer whose kernel has answered.
-func (n *Node) TryStream(ctx context.Context, h Handle, label uint64, way Way) (*sock.Conn, error) {
-	return n.try(way, streamHello(h, label)).runForStream(ctx)
+// TryStream dials some ways, of which the earlier have a head start, until each has failed once.
+// It logs nothing, and waits only for a peer whose kernel has answered.
+func (n *Node) TryStream(ctx context.Context, h Handle, label uint64, ways ...Way) (*sock.Conn, error) {
+	return n.try(ways, streamHello(h, label)).runForStream(ctx)
 }
 
-// TryWay is TryStream without a stream. It only shows whether the way leads to the node behind h.
-func (n *Node) TryWay(ctx context.Context, h Handle, way Way) error {
-	conn, _, err := n.try(way, hello{Purpose: probeRoute, Target: h.Node}).run(ctx)
+// TryWay is TryStream without a stream. It only shows whether a way leads to the node behind h.
+func (n *Node) TryWay(ctx context.Context, h Handle, ways ...Way) error {
+	conn, _, err := n.try(ways, hello{Purpose: probeRoute, Target: h.Node}).run(ctx)
 	if err != nil {
 		return err
 	}
 	return conn.Close()
 }
 
-func (n *Node) try(way Way, h hello) *search {
-	s := n.searchWays([]Way{way}, h)
+func (n *Node) try(ways []Way, h hello) *search {
+	s := n.searchWays(ways, h)
 	s.warned = true
 	s.review = func() error {
-		if !s.holding() && (s.failure != nil || now()-s.judge.start >= tryPatience) {
+		open := s.failure == nil || slices.ContainsFunc(s.judge.addrs, func(r record) bool { return r.last == untried })
+		if !s.holding() && (!open || now()-s.judge.start >= tryPatience) {
 			return s.obstacle()
 		}
 		return nil

@@ -232,6 +232,14 @@ func addrPort(address unix.Sockaddr) netip.AddrPort {
 	return netip.AddrPort{}
 }
 
+// Abort is [FD.Abort], unless c is closed. A read then takes what has arrived, and fails after that.
+func (c *Conn) Abort() {
+	_ = c.Try(func(fd FD) error {
+		fd.Abort()
+		return nil
+	})
+}
+
 // StopReading makes reads fail once they have taken what has arrived.
 func (c *Conn) StopReading() {
 	_ = c.Try(func(fd FD) error { return unix.Shutdown(fd.fd, unix.SHUT_RD) })

@@ -40,34 +40,44 @@ func allowance() int {
 
 var errNoBudget = errors.New("too few descriptors or local ports are free; see ulimit -n and net.ipv4.ip_local_port_range")
 
-// charge takes an extra stream from the budget, and reports whether the stream may go on. It needs s.mu.
-func (s *Stream) charge() bool {
+// charge takes an extra stream from the budget, and reports whether the stream may go on. One that
+// is being resumed always may. It needs s.mu.
+func (s *Stream) charge(resumed bool) bool {
 	if !s.config.Extra || s.charged {
 		return true
 	}
-	budget.mu.Lock()
-	defer budget.mu.Unlock()
-	s.charged = budget.taken < allowance()
-	if s.charged {
-		budget.taken++
-	}
+	s.charged = borrow(resumed)
 	return s.charged
 }
 
 // refund undoes charge. It needs s.mu.
 func (s *Stream) refund() {
-	if !s.charged {
-		return
+	if s.charged {
+		s.charged = false
+		repay()
 	}
-	s.charged = false
+}
+
+// borrow takes one socket from the budget, if that has room or the socket is needed, and reports whether it has.
+func borrow(needed bool) bool {
+	budget.mu.Lock()
+	defer budget.mu.Unlock()
+	if !needed && budget.taken >= allowance() {
+		return false
+	}
+	budget.taken++
+	return true
+}
+
+func repay() {
 	budget.mu.Lock()
 	defer budget.mu.Unlock()
 	budget.taken--
 }
 
-// overdrawn reports whether the host has come to need so much that extra streams should be given back.
+// Overdrawn reports whether the host has come to need so much that extra streams should be given back.
 // The margin keeps the ends of those very streams, which may be on this host, from counting.
-func overdrawn() bool {
+func Overdrawn() bool {
 	budget.mu.Lock()
 	defer budget.mu.Unlock()
 	return budget.taken > allowance()*3/2

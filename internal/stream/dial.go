@@ -57,7 +57,7 @@ func (r *Route) DialExtra(ctx context.Context, config Config, label uint64, main
 			return nil, nil, obstacle
 		}
 		ways := r.alternatives(beside, broken)
-		conn, err = r.try(ctx, label, append(ways[:min(len(ways), 2):min(len(ways), 2)], peer.Way{To: beside.addr}))
+		conn, err = r.try(ctx, label, append(ways[:min(len(ways), 2):min(len(ways), 2)], peer.Way{To: beside.addr})...)
 		return conn, obstacle, err
 	})
 }
@@ -67,24 +67,17 @@ func (r *Route) dialHome(ctx context.Context, label uint64) (*sock.Conn, error) 
 	if obstacle := r.hub.obstacleOf(r); obstacle != nil {
 		return nil, obstacle
 	}
-	return r.try(ctx, label, r.direct(r.home))
+	return r.try(ctx, label, r.direct(r.home)...)
 }
 
 var errNoRoute = errors.New("the interface has no route to the peer's")
 
-// try dials some ways in turn. After one on which the dial has vanished, it skips those that start alike.
-func (r *Route) try(ctx context.Context, label uint64, ways []peer.Way) (conn *sock.Conn, err error) {
-	err = errNoRoute
-	for i, way := range ways {
-		if i > 0 && way.Via == ways[i-1].Via && !sock.Refused(err) {
-			continue
-		}
-		conn, err = r.hub.node.TryStream(ctx, r.offer.Handle, label, way)
-		if err == nil || ctx.Err() != nil || errors.Is(err, peer.ErrStreamRefused) {
-			break
-		}
+// try dials each of some ways once. The earlier have a head start.
+func (r *Route) try(ctx context.Context, label uint64, ways ...peer.Way) (*sock.Conn, error) {
+	if len(ways) == 0 {
+		return nil, errNoRoute
 	}
-	return conn, err
+	return r.hub.node.TryStream(ctx, r.offer.Handle, label, ways...)
 }
 
 // open makes a stream of the socket that dial returns. The obstacle is why that is not on the route.
@@ -97,7 +90,7 @@ func (r *Route) open(ctx context.Context, config Config, label uint64, attempts 
 			s.Close()
 		}
 	}()
-	if !s.charge() {
+	if !s.charge(false) {
 		return nil, errNoBudget
 	}
 	for attempt := 1; ; attempt++ {
@@ -157,11 +150,12 @@ func (s *Stream) announceFirst(p path, obstacle error) {
 	r := s.dialler.route
 	switch home := r.homePath(); {
 	case p.away:
-		if p.stray != "" {
-			obstacle = errors.New("the peer's interfaces answer ARP requests for each other; set net.ipv4.conf.all.arp_ignore=1 there")
+		why := cmp.Or(obstacle, errors.New("that was slow to answer"))
+		if p.stray != "" && obstacle == nil {
+			why = errors.New("the peer's interfaces answer ARP requests for each other; set net.ipv4.conf.all.arp_ignore=1 there")
 		}
-		obstacle = cmp.Or(obstacle, errors.New("that was slow to answer"))
-		s.hub.logOnce("using "+home.nic)("%s: using %s in place of %s, because %v; check both interfaces, their cables and routes, and rp_filter", s.config.Name(), p, home, obstacle)
+		s.hub.logOnce("using "+home.nic)("%s: using %s in place of %s, because %v; check both interfaces, their cables and routes, and rp_filter", s.config.Name(), p, home, why)
+		// Without an obstacle, later streams still leave by their own interface.
 		s.leftHome(obstacle)
 	case p.nic != home.nic:
 		s.hub.log.Infof("%s: using %s, because %s has no route to %s", s.config.Name(), p, home.nic, home.addr.Addr())

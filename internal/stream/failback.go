@@ -113,7 +113,7 @@ func (h *Hub) probe(r *Route, d *detour) {
 		}
 		obstacle := errNoRoute
 		if ways := r.direct(r.home); ways != nil {
-			obstacle = h.node.TryWay(h.life, r.offer.Handle, ways[0])
+			obstacle = h.node.TryWay(h.life, r.offer.Handle, ways...)
 		}
 		h.locked(func() { d.obstacle = obstacle })
 		if obstacle != nil {
@@ -152,7 +152,9 @@ func (s *Stream) considerReturning(worksSince clock.Instant) {
 	defer s.mu.Unlock()
 	d := s.dialler
 	due := clock.Since(max(worksSince, d.absence.left)) >= d.absence.delay(s.hub.settings.FailbackDelay)
-	if due && d.condition == sound && s.socket.path.away && !s.finishing && s.flowing() {
+	// Until the peer has all that was repeated, it keeps the socket before this one, and could not keep this one too.
+	settled := s.acknowledged >= d.repeatUntil
+	if due && settled && d.condition == sound && s.socket.path.away && !s.finishing && s.flowing() {
 		s.setCondition(homeward)
 	}
 }

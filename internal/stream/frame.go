@@ -129,7 +129,7 @@ func (r *Reader) Fill() (n int, more bool, err error) {
 		r.stage = make([]byte, max(r.stream.config.Stage, MaxHeader))
 	}
 	kept, room := copy(r.stage, r.staged), len(r.stage)
-	if r.large {
+	if r.large && kept < r.headerSize {
 		room = r.headerSize
 	}
 	r.spans = [2]sock.Span{r.to, sock.SpanOf(r.stage[kept:room])}

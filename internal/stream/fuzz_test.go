@@ -99,12 +99,12 @@ func lieToDialler(t tester, data []byte) error {
 
 var (
 	diallersLies = map[string][]byte{
-		"ToHaveSentLess":     script(marker{request, 1, said - 1, said}),
+		"ToHaveSentLess":     script(marker{request, 1, said - 1, said}, marker{commit, 1, said - 1, said}),
 		"ToHaveReceivedMore": script(marker{request, 1, said, said}, marker{commit, 1, said, said + 1}),
 		"AHugeNumber":        script(marker{request, 1, said, said}, marker{commit, 1, said, 1<<64 - 1}),
 	}
 	acceptorsLies = map[string][]byte{
-		"ToHaveSentLess":     script(marker{reply, 1, said - 1, said}),
+		"ToHaveSentLess":     script(marker{reply, 1, said - 1, said}, marker{confirm, 1, said - 1, said}),
 		"ToHaveReceivedMore": script(marker{reply, 1, said, said + 1}),
 		"AHugeNumber":        script(marker{reply, 1, said, 1<<64 - 1}),
 	}
@@ -126,6 +126,16 @@ func TestAnImpossiblePositionIsAnError(t *testing.T) {
 		_, k, _ := oneWay(t, nil)
 		check(t, k.Lose(Loss{Received: 1}))
 	})
+}
+
+// Its sender has given the handshake up, and has since written more on the old socket.
+func TestALateMarkerIsNoLie(t *testing.T) {
+	if err := lieToAcceptor(t, script(marker{request, 1, said - 1, said})); err != nil {
+		t.Errorf("a late request: %v", err)
+	}
+	if err := lieToDialler(t, script(marker{reply, 1, said - 1, said})); !errors.Is(err, ErrRefused) {
+		t.Errorf("a late reply: got %v, want the refusal of the next dial", err)
+	}
 }
 
 // FuzzResumption says anything to both ends. They must neither panic, hang nor leak.

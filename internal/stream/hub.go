@@ -48,8 +48,10 @@ type Hub struct {
 	patrolling bool
 	detours    map[routeID]*detour
 	wayProbes  map[peer.Way]*wayProbe
-	tuners     map[peer.Token]*tuner
-	warned     map[string]time.Time
+	// dialling counts the dials of those probes.
+	dialling int
+	tuners   map[peer.Token]*tuner
+	warned   map[string]time.Time
 }
 
 // NewHub takes the list of [sock.Interfaces], and the nominal speeds of the chosen ones, on which the node listens.

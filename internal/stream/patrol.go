@@ -20,8 +20,9 @@ const (
 	// A socket has stalled once a retransmission or a keepalive has gone unanswered for this
 	// long. Each move that led nowhere doubles that, so a congested network gets no storm of them.
 	stallAfter, maxStallDoublings = 400 * time.Millisecond, 3
-	// A socket gets the longest wait if a fresh dial on its way has been answered within answerLife.
-	longestStall, answerLife = stallAfter << maxStallDoublings, 2 * stallAfter
+	// A socket gets the longest wait if a fresh dial on its way gets through. On a crowded link
+	// one socket can go unanswered for a while, and another network may be much slower.
+	longestStall = stallAfter << maxStallDoublings
 	// The accepting end gives up a socket that hears from the peer, and has repeated a segment this often in vain.
 	blackHoleRetries = 4
 	// A stall counts as silence after this part of NCCL_KEEL_RECOVERY_TIMEOUT.
@@ -88,7 +89,7 @@ func (h *Hub) patrol() {
 		timer.Reset(clock.OnBeat(period))
 		clear(streams[len(kept):])
 		streams = kept
-		h.forgetWays()
+		h.forgetWays(len(streams) == 0)
 		h.blocks.trim(len(streams) == 0)
 		if len(streams) == 0 && h.endPatrol() {
 			return
@@ -110,11 +111,10 @@ func (s *Stream) tidy() {
 		if s.paused || s.closed {
 			return
 		}
-		if s.fallback != nil && s.received >= s.fallbackUntil {
-			unused, s.fallback = retire(s.fallback), nil
-		}
+		unused = s.spentFallback()
 		if k := s.socket; k.ended != nil && s.drain(math.MaxUint64) == nil && k.dry {
 			unused = append(unused, retire(k)...)
+			s.refund()
 			s.wake()
 		}
 	})
@@ -129,7 +129,7 @@ func (s *Stream) inspect() (stays, doubted bool) {
 		return true, false
 	}
 	s.release()
-	owed := s.flowing() && (s.acknowledged < s.written || s.awaited())
+	owed := s.flowing() && (s.acknowledged < s.written || s.awaited() || s.finishing && s.socket.fd.Unacknowledged() > 0)
 	next := visit{progress: s.acknowledged + s.received}
 	switch {
 	case owed && next.progress == s.visit.progress:
@@ -155,12 +155,21 @@ func (s *Stream) examine(next *visit) {
 		if status.InFlight && status.Retries >= blackHoleRetries && status.Quiet >= longestStall && !s.final {
 			s.examineReplies(next)
 		}
+	case status.Retries == 0 && s.cutOffWhileBlocked(status):
+		s.setCondition(stalled)
 	case status.Retries == 0 || d.unanswered != 0 && status.Quiet < clock.Since(d.unanswered):
 		s.answers()
 		s.probe(s.awaited())
 	default:
 		s.doubt()
 	}
+}
+
+// cutOffWhileBlocked reports whether a dialler's socket waits for room at the peer, on a way that has
+// failed. The kernel's own window probes back off to minutes. It needs s.mu.
+func (s *Stream) cutOffWhileBlocked(status sock.Status) bool {
+	r := s.dialler.route
+	return status.Queued && !status.InFlight && status.Quiet > stallAfter && r.steers() && s.hub.askWay(s.socket.way(), r.offer.Handle) == fails
 }
 
 // doubt acts on a dialler's socket that asks in vain. It needs s.mu.
@@ -170,7 +179,7 @@ func (s *Stream) doubt() {
 		d.unanswered = clock.Now()
 	}
 	waited, threshold := clock.Since(d.unanswered), stallAfter<<min(d.futility.moves, maxStallDoublings)
-	if d.condition < stalled && s.hub.wayWorks(s.socket.way(), d.route.offer.Handle) {
+	if d.condition < stalled && s.hub.askWay(s.socket.way(), d.route.offer.Handle) == works {
 		threshold = longestStall
 	}
 	if waited >= max(threshold, s.hub.settings.RecoveryTimeout/silenceShare) {

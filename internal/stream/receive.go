@@ -97,6 +97,14 @@ func (s *Stream) drain(to Position) error {
 	return nil
 }
 
+// spentFallback gives up a fallback that can bring nothing new, and returns it for [closeAll]. It needs s.mu.
+func (s *Stream) spentFallback() (unused []*socket) {
+	if s.fallback != nil && s.received >= s.fallbackUntil {
+		unused, s.fallback = retire(s.fallback), nil
+	}
+	return unused
+}
+
 // fallBack goes on reading from the socket before this one. It needs s.mu.
 func (s *Stream) fallBack() {
 	if unused := retire(s.socket); unused != nil {

@@ -52,6 +52,8 @@ type dialler struct {
 	unanswered clock.Instant
 	futility   futility
 	absence    absence
+	// repeatUntil is how much had been written at the last move.
+	repeatUntil Position
 
 	// These belong to the goroutine that dials.
 	epoch    uint32
@@ -186,7 +188,7 @@ func (s *Stream) attempt(a attempt) error {
 func (s *Stream) redial(a attempt) (*sock.Conn, error) {
 	d := s.dialler
 	if a.condition == homeward {
-		return d.route.try(a.dialling, d.label, d.route.direct(d.route.home))
+		return d.route.try(a.dialling, d.label, d.route.direct(d.route.home)...)
 	}
 	s.tidy() // the old socket's descriptor may be the only one to be had
 	condition := a.condition
@@ -199,7 +201,16 @@ func (s *Stream) redial(a attempt) (*sock.Conn, error) {
 	}
 	// A way on which handshakes keep failing must not keep the others out.
 	first := (d.failures + a.futileMoves) / leastFailures % len(ways)
-	return s.hub.node.RedialStream(a.dialling, d.route.offer.Handle, d.label, slices.Concat(ways[first:], ways[:first]), a.cause)
+	ways = slices.Concat(ways[first:], ways[:first])
+	if a.condition == broken {
+		return s.hub.node.RedialStream(a.dialling, d.route.offer.Handle, d.label, ways, a.cause)
+	}
+	// The old socket still holds its descriptor, so the stream takes another only where that will be of use.
+	way, err := s.hub.awaitWay(a.dialling, ways, d.route.offer.Handle)
+	if err != nil {
+		return nil, err
+	}
+	return d.route.try(a.dialling, d.label, way)
 }
 
 // conclude resumes the stream on conn. It returns an error only if the stream is lost.

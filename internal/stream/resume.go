@@ -9,6 +9,9 @@ package stream
 //
 // Until an end has moved it keeps the old socket, and goes on with that if the handshake fails.
 // Only a dialler that has committed and heard nothing cannot, as the acceptor may have moved.
+//
+// A request or a reply can be read after its sender has given up and gone on with the old socket,
+// so more may have arrived than it says. Only a commit or a confirmation vouches for that count.
 
 import (
 	"context"
@@ -138,9 +141,6 @@ func (s *Stream) answer(theirs marker) (marker, error) {
 			return marker{}, err
 		}
 	}
-	if s.received > theirs.written {
-		return marker{}, impossible(s.received, theirs.written)
-	}
 	return marker{theirs.step + 1, theirs.epoch, s.written, s.received}, nil
 }
 
@@ -174,11 +174,12 @@ func (s *Stream) move(conn *sock.Conn, p path, theirs marker) (err error) {
 		return s.err
 	}
 	s.wake()
+	unused = s.spentFallback()
 	old := s.socket
 	if old != nil && s.dialler == nil && !old.dry && s.fallback == nil && s.received < theirs.written {
 		s.fallback, s.fallbackUntil = old, theirs.written
 	} else {
-		unused = retire(old)
+		unused = append(unused, retire(old)...)
 	}
 	if old != nil && theirs.written+s.written > 0 {
 		s.recoveries++
@@ -188,6 +189,7 @@ func (s *Stream) move(conn *sock.Conn, p path, theirs marker) (err error) {
 	s.acknowledge(theirs.received)
 	s.sent, s.acknowledged, s.wanted = theirs.received, theirs.received, false
 	if s.dialler != nil {
+		s.dialler.repeatUntil = s.written
 		s.setCondition(sound)
 	}
 	s.watch()
@@ -213,9 +215,9 @@ func (s *Stream) repeat() {
 // resume is the dialler's part of the handshake. It takes over conn, and returns the acceptor's reply.
 func (s *Stream) resume(ctx context.Context, conn *sock.Conn, p path, epoch uint32) (theirs marker, err error) {
 	defer s.unpause()
-	uncertain := false
-	err = conn.Until(ctx, func() error {
-		mine, err := s.pause(request, epoch)
+	var mine marker
+	err = conn.Until(ctx, func() (err error) {
+		mine, err = s.pause(request, epoch)
 		if err == nil {
 			theirs, err = exchange(conn, mine)
 		}
@@ -225,28 +227,38 @@ func (s *Stream) resume(ctx context.Context, conn *sock.Conn, p path, epoch uint
 		if err == nil {
 			mine, err = s.answer(theirs)
 		}
-		if err != nil {
-			return err
-		}
-		uncertain = true
-		last, err := exchange(conn, mine)
-		if err == nil && last.step == gone {
-			uncertain = false
-			return goneError{mine.received}
-		}
 		return err
 	})
 	if err == nil {
-		return theirs, s.move(conn, p, theirs)
+		err = s.commit(ctx, conn, mine, theirs)
 	}
-	_ = conn.Close()
-	s.locked(func() {
-		if uncertain && s.socket != nil {
-			s.wanted = true
-			s.end(errors.New("its move to a new connection was cut short"))
-		}
-	})
-	return theirs, err
+	if err != nil {
+		_ = conn.Close()
+		return theirs, err
+	}
+	return theirs, s.move(conn, p, theirs)
+}
+
+// commit returns nil once the acceptor has moved.
+func (s *Stream) commit(ctx context.Context, conn *sock.Conn, mine, theirs marker) error {
+	// Closing conn could drop a confirmation, and data behind it that this kernel has acknowledged.
+	defer context.AfterFunc(ctx, conn.Abort)()
+	last, err := exchange(conn, mine)
+	stale := mine.received > theirs.written
+	switch {
+	case err == nil && last.step == gone:
+		return goneError{mine.received}
+	case err == nil && stale:
+		return impossible(mine.received, theirs.written)
+	case err != nil && !stale:
+		s.locked(func() {
+			if s.socket != nil {
+				s.wanted = true
+				s.end(errors.New("its move to a new connection was cut short"))
+			}
+		})
+	}
+	return err
 }
 
 // arrivals is the acceptor's state among the sockets that are being offered to it.
@@ -276,7 +288,7 @@ func (s *Stream) Take(arrival peer.Stream) (started bool) {
 	w.resumes = s.socket != nil
 	switch {
 	// A dialler that missed its first welcome may still come again.
-	case s.err != nil || s.final && s.received > 0 || !s.charge():
+	case s.err != nil || s.final && s.received > 0 || !s.charge(w.resumes):
 		arrival.Refuse()
 	case s.arrivals.waiting == maxArrivals || arrival.Welcome(wire.Encode(&w)) != nil:
 		_ = arrival.Close() // the peer dials again, or gives up and says so
@@ -343,8 +355,9 @@ func (s *Stream) agree(ctx context.Context, conn *sock.Conn, theirs marker) (mar
 	if err != nil {
 		return theirs, err
 	}
-	err = conn.Until(ctx, func() error {
-		mine, err := s.answer(theirs)
+	var mine marker
+	err = conn.Until(ctx, func() (err error) {
+		mine, err = s.answer(theirs)
 		if err == nil {
 			theirs, err = exchange(conn, mine)
 		}
@@ -352,6 +365,9 @@ func (s *Stream) agree(ctx context.Context, conn *sock.Conn, theirs marker) (mar
 	})
 	if err != nil {
 		return theirs, err
+	}
+	if mine.received > theirs.written {
+		return theirs, impossible(mine.received, theirs.written)
 	}
 	err = s.check(theirs.received)
 	if errors.As(err, new(goneError)) {

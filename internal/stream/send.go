@@ -236,6 +236,9 @@ func (s *Stream) Finish() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.finishing = true
+	if !s.final {
+		s.watch() // the end may get no answer
+	}
 	s.sendFinish()
 }
 

@@ -147,7 +147,7 @@ func (t *tuner) snapshot() (flows map[Flow]*sample) {
 
 // pause keeps the flows at their level for a moment, or at less if the budget has shrunk.
 func (t *tuner) pause() error {
-	if t.streams > 0 && overdrawn() {
+	if t.streams > 0 && Overdrawn() {
 		t.streams = t.step(false)
 	}
 	t.resize(t.streams)

@@ -133,7 +133,7 @@ func TestTheBudgetLeavesMostDescriptorsToTheHost(t *testing.T) {
 	taken := 0
 	for ; taken < descriptors; taken++ {
 		s := &Stream{config: Config{Extra: true}}
-		if !s.charge() {
+		if !s.charge(false) {
 			break
 		}
 		defer s.refund()
@@ -141,11 +141,11 @@ func TestTheBudgetLeavesMostDescriptorsToTheHost(t *testing.T) {
 		must(t, err)
 		defer unix.Close(fd)
 	}
-	if taken == 0 || taken > descriptors/4 || overdrawn() {
-		t.Errorf("extra streams took %d descriptors of %d; overdrawn: %v", taken, descriptors, overdrawn())
+	if taken == 0 || taken > descriptors/4 || Overdrawn() {
+		t.Errorf("extra streams took %d descriptors of %d; overdrawn: %v", taken, descriptors, Overdrawn())
 	}
 	limit(descriptors / 2)
-	if !overdrawn() {
+	if !Overdrawn() {
 		t.Error("nothing is given back to a host that has run short")
 	}
 }

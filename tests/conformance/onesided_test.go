@@ -318,7 +318,12 @@ func TestBeyondFullDepth(t *testing.T) {
 		// What finished requests held serves the next ones.
 		before := s.Process(0).Held()["memory"]
 		s.flood(tm, count-1, 512)
-		after := s.Process(0).Held()["memory"]
+		// TCP's replay gives its blocks back a moment later.
+		var after int64
+		_ = s.Poll(func() (bool, error) {
+			after = s.Process(0).Held()["memory"]
+			return after <= before, nil
+		})
 		s.assert(after <= before, "a second flood took the allocations from %d to %d", before, after)
 	})
 }

@@ -30,6 +30,22 @@ func TestABottleneckKeepsNoExtraStreams(t *testing.T) {
 	j.takes(0)
 }
 
+func TestAnOutageTakesFewDescriptors(t *testing.T) {
+	const connections = 32
+	j := newNetwork(t, twoSubnets, "NCCL_SOCKET_NTHREADS=0").limit(rate).start(work{Devices: []int{0}, Connections: connections, Size: 16 << 10})
+	j.await("every connection", func() bool { return j.sockets(1) > connections && len(j.observe(1).Stat.Flows) == connections })
+	j.advance(sample)
+	before := j.sockets(0)
+	j.batch(j.bridges, "ip", "link set %s nomaster; link set %s nomaster", port(1, 0), port(1, 1))
+	for start := time.Now(); time.Since(start) < 2*time.Second; time.Sleep(50 * time.Millisecond) {
+		if now := j.sockets(0); now > before+connections {
+			t.Fatalf("%d sockets have become %d", before, now)
+		}
+	}
+	j.batch(j.bridges, "ip", "link set %s master net1", port(1, 1))
+	j.onlyOn(1)
+}
+
 func TestExtraStreamsLeaveMostDescriptorsToTheHost(t *testing.T) {
 	const limit = 96
 	for rank := range 2 {

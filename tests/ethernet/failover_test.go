@@ -78,6 +78,21 @@ func TestAStreamLeavesADeadInterfaceAndReturns(t *testing.T) {
 	}
 }
 
+// The kernel's window probes have backed off by the time that the cable is pulled.
+func TestAStreamThatWaitsForRoomLeavesADeadInterface(t *testing.T) {
+	j := newNetwork(t, twoSubnets, "NCCL_SOCKET_NTHREADS=0").start(work{Devices: []int{0}, Connections: 1})
+	j.Must(j.hosts[1].Do(&stall{On: true}))
+	j.await("the back-off", func() bool {
+		return strings.Contains(j.in(j.hosts[0], "", "ss", "--tcp", "--numeric", "--info"), "backoff:4")
+	})
+	silence(j.network, 1)
+	j.Must(j.hosts[1].Do(&stall{}))
+	stopwatch.Within(t, promise, "moving", func() {
+		j.await("a move", func() bool { return j.observe(0).Stat.Recoveries > 0 })
+	})
+	j.onlyOn(1)
+}
+
 // Only the origin can move a stream, and only the target sees that the data of a get is lost.
 func TestGetsLeaveAnMTUBlackHole(t *testing.T) {
 	j := newNetwork(t, twoSubnets, "NCCL_KEEL_FAILBACK_DELAY=60").limit(rate, rate).start(work{Devices: []int{0}, OnlyGets: true})

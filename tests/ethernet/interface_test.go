@@ -4,6 +4,7 @@ package ethernet
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 )
@@ -38,7 +39,11 @@ func TestDataThatARPLeadsAstrayIsNamed(t *testing.T) {
 	n := newNetwork(t, layout{address: inOneSubnet, oneSwitch: true})
 	n.batch(n.hosts[1], "ip", "link set eth0 address %s", eth0)
 	n.batch(n.hosts[0], "ip", "neighbour replace %s dev eth1 lladdr %s", n.addr(1, 1), eth0)
-	j := n.start(work{Devices: []int{1}, Connections: 1})
+	j := n.limit(rate, rate).start(work{Devices: []int{1}, Connections: 3})
+	j.await("every connection", func() bool {
+		flows := j.observe(1).Stat.Flows
+		return len(flows) == j.Connections && flows[j.Connections-1].Bytes > 0
+	})
 	if sent := j.advance(sample); share(sent.left, 1) < 0.95 || share(sent.arrived, 0) < 0.95 {
 		t.Errorf("got %+v", sent)
 	}
@@ -96,6 +101,33 @@ func TestAFusedDeviceUsesEachMemberByItsRate(t *testing.T) {
 		})
 		j.neverWarned()
 	}, 0, 1)
+}
+
+func TestAFusedDeviceGivesIdleStreamsBackAndOpensThemAgain(t *testing.T) {
+	onBothEngines(t, func(t *testing.T, w work) {
+		w.Size = 1 << 20
+		j := newNetwork(t, twoSubnets).limit(rate, rate).start(w)
+		j.shows("ok", "eth0+eth1")
+		busy := []int64{j.sockets(0), j.sockets(1)}
+		j.Must(j.hosts[0].Do(&stall{On: true}))
+		j.await("the streams to be given back", func() bool {
+			return !strings.Contains(j.flow(0).NIC+j.flow(1).NIC, "+") && j.sockets(0) < busy[0] && j.sockets(1) < busy[1]
+		})
+		j.Must(j.hosts[0].Do(&stall{}))
+		j.shows("ok", "eth0+eth1")
+		j.advance(sample)
+		j.neverWarned()
+	}, 0, 1)
+}
+
+// The peer's eth1 has no route back, so only its ordinary listener can answer.
+func TestAPeerThatAnswersByAnotherInterfaceIsStillReachedOnItsOwn(t *testing.T) {
+	n := newNetwork(t, layout{address: inOneSubnet, sysctls: []string{ownARP}, oneSwitch: true}, "NCCL_SOCKET_NTHREADS=1")
+	n.in(n.hosts[1], "", "nft", "add table ip t; add chain ip t out { type filter hook output priority 0; }; add rule ip t out oifname eth1 meta l4proto tcp drop")
+	n.batch(n.hosts[0], "ip", "rule add from %s table 100; route add 10.79.0.0/24 dev eth1 table 100", n.addr(0, 1))
+	j := n.start(work{Devices: []int{1}, Connections: 1})
+	j.takes(1)
+	j.neverWarned()
 }
 
 func TestSmallMessagesOfSeveralConnectionsTakeEachMember(t *testing.T) {

@@ -2,7 +2,7 @@
 
 package ethernet
 
-// This file runs in the hosts' processes. A rank takes four commands: listen, start, observe and stop.
+// This file runs in the hosts' processes. A rank takes five commands: listen, start, stall, observe and stop.
 
 import (
 	"bytes"
@@ -15,6 +15,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"keel/gin"
 	"keel/internal/cmem"
@@ -24,7 +25,7 @@ import (
 )
 
 func init() {
-	for _, command := range []any{&listen{}, &start{}, &observe{}, &stop{}} {
+	for _, command := range []any{&listen{}, &start{}, &stall{}, &observe{}, &stop{}} {
 		gob.Register(command)
 	}
 }
@@ -74,6 +75,10 @@ var rank struct {
 	cancel   context.CancelFunc
 	workers  sync.WaitGroup
 	checked  atomic.Uint64
+	// dialling makes the connections one after another.
+	dialling sync.Mutex
+	// stalled keeps the rank from going on with its next transfer.
+	stalled atomic.Bool
 
 	mu       sync.Mutex
 	failure  error
@@ -137,6 +142,13 @@ func (s *start) Run() error {
 	return nil
 }
 
+type stall struct{ On bool }
+
+func (s *stall) Run() error {
+	rank.stalled.Store(s.On)
+	return nil
+}
+
 type observe struct {
 	// Checked counts the bytes that have arrived intact.
 	Checked  uint64
@@ -160,6 +172,7 @@ type stop struct{}
 
 func (*stop) Run() error {
 	rank.cancel()
+	rank.stalled.Store(false)
 	rank.workers.Wait()
 	err := rank.net.Close()
 	if held := rank.net.Internals().Ledger.Held(); len(held) > 0 {
@@ -190,11 +203,14 @@ func pipeline(ctx context.Context, conn *ncclnet.Conn, post func(i int, buffer [
 	for posted, finished := 0, 0; ; finished++ {
 		sizes := []int{0}
 		err := task.Poll(ctx, func() (_ bool, err error) {
-			for ; posted < finished+depth; posted++ {
+			for ; posted < finished+depth && !rank.stalled.Load(); posted++ {
 				requests[posted%depth], err = post(posted, buffer(posted))
 				if requests[posted%depth] == nil {
 					return false, err
 				}
+			}
+			if posted == finished {
+				return false, nil
 			}
 			return requests[finished%depth].Test(sizes)
 		})
@@ -208,10 +224,12 @@ func pipeline(ctx context.Context, conn *ncclnet.Conn, post func(i int, buffer [
 }
 
 func (s *start) send(ctx context.Context) error {
+	rank.dialling.Lock()
 	sender, err := rank.net.Dial(rank.listener.Device(), s.Handles[1], ncclnet.DialOptions{})
 	if err == nil {
 		err = task.Poll(ctx, sender.Connected)
 	}
+	rank.dialling.Unlock()
 	if err != nil {
 		return err
 	}
@@ -266,6 +284,9 @@ func (s *start) exchange(ctx context.Context) error {
 		return err
 	}
 	for i := 0; err == nil; i++ {
+		for rank.stalled.Load() {
+			time.Sleep(time.Millisecond)
+		}
 		payload := rank.payload(i)
 		span, data := window.Span(signalSize, len(payload)), window.Bytes()[signalSize:][:len(payload)]
 		put := func() error {

@@ -111,7 +111,7 @@ cut=TestAStreamThatIsCut damage='damaged|has the number|still waiting|cannot be 
 mutant internal/stream/send.go 'queued := Position(s.socket.fd.Unacknowledged())' 'queued := Position(0)' internal/stream $cut "$damage"
 mutant internal/stream/send.go 'return s.own(to)' 'return true' internal/stream $cut "$damage"
 mutant internal/stream/resume.go 'case from > s.written:' 'case false:' internal/stream TestAnImpossiblePosition 'got |panic'
-mutant internal/stream/budget.go 'budget.taken < allowance()' 'true' internal/stream TestTheBudgetLeaves 'FAIL: TestTheBudget'
+mutant internal/stream/budget.go 'budget.taken >= allowance()' 'false' internal/stream TestTheBudgetLeaves 'FAIL: TestTheBudget'
 
 # One small object for each batch of sends.
 for tests in 'tests/conformance TestDataPathAllocatesNothing/tcp' 'tests/guest TestTrafficDoesNotAllocate/tcp'; do

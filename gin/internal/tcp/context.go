@@ -41,7 +41,7 @@ type Context struct {
 	serving sync.WaitGroup
 
 	mu sync.Mutex
-	// targets is by the label of their streams, and nil once closed. One that has ended stays, to refuse its origin.
+	// targets is by the label of their streams, and nil once closed. One that has failed stays, to refuse its origin.
 	targets map[uint64]*target
 }
 
@@ -88,7 +88,7 @@ func (c *Context) Route(peer int) (nic, peerNIC string) {
 // Recovery implements [engine.Recovering].
 func (c *Context) Recovery(peer int) (state string, recoveries uint64) {
 	r := c.report(peer)
-	return r.State(), r.Recoveries
+	return r.State(), r.Recoveries + c.links[peer].recovered.Load()
 }
 
 func (c *Context) report(peer int) stream.Report {
@@ -115,16 +115,17 @@ func (c *Context) Shun(peer int) {
 func (c *Context) arrive(socket peer.Stream) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.targets == nil || socket.Label >= uint64(datapath.MaxNICs*c.Ranks) {
-		socket.Refuse()
-		return
-	}
 	if t := c.targets[socket.Label]; t != nil {
 		t.stream.Take(socket)
 		return
 	}
-	t := &target{context: c, origin: int(socket.Label) % c.Ranks}
-	t.stream = c.Streams.Accept(stream.Config{Tasks: &c.tasks, Stage: stageSize, Extra: socket.Label >= uint64(c.Ranks)}, c.Device.Members)
+	extra := socket.Label >= uint64(c.Ranks)
+	if c.targets == nil || extra && len(c.targets) >= 2*datapath.MaxNICs*c.Ranks {
+		socket.Refuse()
+		return
+	}
+	t := &target{context: c, origin: int(socket.Label % uint64(c.Ranks))}
+	t.stream = c.Streams.Accept(stream.Config{Tasks: &c.tasks, Stage: stageSize, Extra: extra}, c.Device.Members)
 	if !t.stream.Take(socket) {
 		return
 	}
@@ -132,16 +133,21 @@ func (c *Context) arrive(socket peer.Stream) {
 	c.serving.Add(1)
 	c.tasks.Go(func() {
 		defer c.serving.Done()
-		c.serve(t)
+		if errors.Is(c.serve(t), errFarewell) && extra {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			delete(c.targets, socket.Label)
+		}
 	})
 }
 
-// serve runs a target until its stream has ended for good.
-func (c *Context) serve(t *target) {
+// serve runs a target until its stream has ended for good, and returns why.
+func (c *Context) serve(t *target) error {
 	defer c.domain.enrol(t.stream)()
 	defer t.stream.Close()
 	// The origin learns of any failure from the stream's end, but not of its cause.
-	switch err := t.serve(); {
+	err := t.serve()
+	switch {
 	case sock.Local(err):
 		c.Log.Warnf("%s: serving rank %d at %s: %v; its operations on this rank will fail, see dmesg", c.Data.Anchor().Name(), t.origin, t.stream.Report().PeerNIC, err)
 		// An exchange with that rank must not wait for what cannot arrive.
@@ -149,6 +155,7 @@ func (c *Context) serve(t *target) {
 	case errors.As(err, new(errs.Class)):
 		c.Log.Warnf("%s: serving rank %d at %s: %v", c.Data.Anchor().Name(), t.origin, t.stream.Report().PeerNIC, err)
 	}
+	return err
 }
 
 // closeTargets lets them acknowledge what they have applied, if their streams take that soon.

@@ -27,6 +27,9 @@ type request struct {
 	size, value    uint64
 }
 
+// farewell is the kind of the last request on a further stream of a fused device.
+const farewell datapath.Kind = 0xff
+
 type replyKind uint64
 
 const (

@@ -165,8 +165,8 @@ func (c *Context) streamConfig(l *link) stream.Config {
 	}
 }
 
-// label returns how a target knows this rank's stream on a member of its device.
-func (c *Context) label(member int) uint64 { return uint64(member*c.Ranks + c.Rank) }
+// label returns how a target knows one of this rank's streams. The link's own has the number 0.
+func (c *Context) label(number int) uint64 { return uint64(number*c.Ranks + c.Rank) }
 
 func (c *Context) dial(l *link) error {
 	routes := c.Streams.Routes(c.Device.Members, l.offer)
@@ -176,7 +176,10 @@ func (c *Context) dial(l *link) error {
 	}
 	s.Mute(true) // no goroutine waits for a reply
 	c.Locked(func() {
-		l.stream, l.spare = s, routes[1:]
+		l.stream = s
+		for _, route := range routes[1:] {
+			l.members = append(l.members, &member{route: route})
+		}
 		l.publish(s)
 		if l.closed {
 			l.close()
@@ -262,7 +265,7 @@ func (c *Context) write(l *link) error {
 func (c *Context) gather(l *link) bool {
 	out := &l.stream.Out
 	for op := l.queue.unwritten; op != nil && !out.Full() && !l.takes(op); op = l.queue.unwritten {
-		if len(l.spare) > 0 && op.Size() >= leastStriped {
+		if len(l.members) > 0 && op.Size() >= leastStriped {
 			c.openRails(l)
 		}
 		r := requestOf(op)

@@ -10,6 +10,7 @@ package tcp
 
 import (
 	"cmp"
+	"sync/atomic"
 	"time"
 
 	"keel/internal/cmem"
@@ -47,14 +48,19 @@ type rail struct {
 
 // stripes is the part of a link that only a fused device uses. The owner word guards it.
 type stripes struct {
-	// spare is the routes of the further members, until they are dialled.
-	spare []*stream.Route
+	// members is the device's further ones.
+	members []*member
+	// dials counts those of further streams, and recovered the recoveries of those that have gone.
+	dials     int
+	recovered atomic.Uint64
 	// rails begins with the link's own stream. It is empty until a second one exists.
 	rails []*rail
 	// op is the operation that is to be striped next, of which rounds have taken offset bytes.
 	op        *datapath.Op
 	offset    uint64
 	signalled bool
+	// used is when the last striped operation finished.
+	used time.Time
 }
 
 // takes reports whether an operation is to be striped.
@@ -66,38 +72,6 @@ func (s *stripes) takes(op *datapath.Op) bool {
 		}
 	}
 	return s.op != nil
-}
-
-// openRails dials the further members in the background. One that fails costs only itself.
-func (c *Context) openRails(l *link) {
-	main, routes := l.stream, l.spare
-	l.spare = nil
-	for i, route := range routes {
-		c.tasks.Go(func() {
-			config := c.streamConfig(l)
-			extra, err := route.DialExtra(c.ctx, config, c.label(i+1), main)
-			if err != nil {
-				if c.ctx.Err() == nil && main.Err() == nil {
-					route.WarnUnused(config.Name(), err)
-				}
-				return
-			}
-			extra.Mute(true)
-			c.Locked(func() { l.addRail(extra) })
-		})
-	}
-}
-
-func (l *link) addRail(extra *stream.Stream) {
-	if l.closed {
-		extra.Close()
-		return
-	}
-	if len(l.rails) == 0 {
-		l.rails = []*rail{{stream: l.stream}}
-	}
-	l.rails = append(l.rails, &rail{stream: extra})
-	l.publish(extra)
 }
 
 func (c *Context) awaitPoll(*link) error {
@@ -126,7 +100,8 @@ func (c *Context) stripe(l *link) (done bool, err error) {
 			whole.size = 0
 			l.rails[0].begin(whole, 0)
 		default:
-			l.op = nil
+			l.op, l.used = nil, time.Now()
+			c.openRails(l)
 			l.queue.write()
 			l.answered = l.stream.Out.Written()
 			c.retire(l, 1)

@@ -24,8 +24,9 @@ import (
 const stageSize = 16 << 10
 
 var (
-	errRefused = errors.New("an operation lies outside every window")
-	errShunned = errors.New("this rank has given the origin up")
+	errRefused  = errors.New("an operation lies outside every window")
+	errFarewell = errors.New("the origin has given the stream back")
+	errShunned  = errors.New("this rank has given the origin up")
 )
 
 // phase is how far a target has got with its request.
@@ -196,6 +197,8 @@ func (t *target) begin() error {
 		}
 		t.stream.In.Expect(sock.Span{Addr: t.at, Size: t.size})
 		t.phase = receivingData
+	case t.kind == farewell:
+		return errFarewell
 	default:
 		return errRefused
 	}

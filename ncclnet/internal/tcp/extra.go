@@ -292,6 +292,12 @@ func (s *Sender) lose(r lossReport) {
 		var dialling bool
 		needed, dialling = s.pool.lose(r)
 		if needed == nil && !dialling {
+			// A repair that is under way would be refused after the dismissal, and fail the connection.
+			var extra *stream.Stream
+			s.Locked(func() { extra = s.extras[r.label] })
+			if extra != nil {
+				extra.Discard()
+			}
 			s.Channel.Send(&dismissal{r.label})
 		}
 	}
