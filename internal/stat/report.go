@@ -122,7 +122,7 @@ type route struct {
 
 func (f *Flow) route() route { return route{f.party(), f.Kind, f.NIC, f.PeerNIC} }
 
-// Avoided names the NICs that a connection over verbs has found wanting. Several are joined by "+".
+// Avoided names the NICs that a connection has found wanting. Several are joined by "+".
 type Avoided struct {
 	// These are the NICs that it has left in its last move for a fault. They stay after its return.
 	LeftNIC     string `json:"left_nic,omitempty"`

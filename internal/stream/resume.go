@@ -185,6 +185,9 @@ func (s *Stream) move(conn *sock.Conn, p path, theirs marker) (err error) {
 		s.recoveries++
 		s.hub.monitor.Recoveries.Inc()
 	}
+	if old != nil && !old.path.away && p.away {
+		s.left = new(old.path)
+	}
 	s.socket, s.epoch = s.newSocket(conn, p), theirs.epoch
 	s.acknowledge(theirs.received)
 	s.sent, s.acknowledged, s.wanted = theirs.received, theirs.received, false

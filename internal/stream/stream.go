@@ -20,6 +20,7 @@
 package stream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -28,6 +29,7 @@ import (
 
 	"keel/internal/peer"
 	"keel/internal/sock"
+	"keel/internal/stat"
 	"keel/internal/task"
 )
 
@@ -86,7 +88,9 @@ type Stream struct {
 	// epoch is the number of the resumption that brought the socket, or 0.
 	epoch      uint32
 	recoveries uint64
-	arrivals   arrivals
+	// left is the path of its own that the stream last had to leave, if any.
+	left     *path
+	arrivals arrivals
 	// paused says that a handshake is under way. Nothing is read, written or released meanwhile.
 	paused bool
 	// final says that the socket will have no successor.
@@ -198,6 +202,8 @@ type Report struct {
 	// Away says that those are not the device's own, and Recovering that the stream has no working socket.
 	Away, Recovering bool
 	Recoveries       uint64
+	// Avoided names the interfaces that it last had to leave.
+	Avoided stat.Avoided
 }
 
 // Combine returns the report of several streams that serve one connection. It reorders them.
@@ -211,6 +217,7 @@ func Combine(reports []Report) (all Report) {
 		if !slices.Contains(peerNICs, r.PeerNIC) {
 			peerNICs = append(peerNICs, r.PeerNIC)
 		}
+		all.Avoided = cmp.Or(all.Avoided, r.Avoided)
 		all.Away = all.Away || r.Away
 		all.Recovering = all.Recovering || r.Recovering
 		all.Recoveries += r.Recoveries
@@ -236,6 +243,9 @@ func (s *Stream) Report() Report {
 	defer s.mu.Unlock()
 	p := &s.socket.path
 	r := Report{NIC: p.nic, PeerNIC: p.peerNIC(), Away: p.away, Recoveries: s.recoveries}
+	if s.left != nil {
+		r.Avoided = stat.Avoided{LeftNIC: s.left.nic, LeftPeerNIC: s.left.peerNIC()}
+	}
 	if s.dialler != nil {
 		r.Recovering = s.dialler.condition >= stalled
 	} else {

@@ -72,6 +72,9 @@ func TestAStreamLeavesADeadInterfaceAndReturns(t *testing.T) {
 				j.warns("moved from eth0-", "to eth1-")
 				mend()
 				j.shows("ok", "eth0")
+				if f := j.flow(0); w.Connections > 0 && f.LeftNIC != "eth0" {
+					t.Errorf("stat does not name the interface that was left: %+v", f)
+				}
 				j.onlyOn(0)
 			}, 0)
 		})

@@ -152,7 +152,9 @@ func (e *end) publish() {
 	}
 	all := stream.Combine(reports)
 	inTransit := func() bool { return slices.ContainsFunc(streams, busy) }
-	e.Route.Store(&comm.Route{NIC: all.NIC, PeerNIC: all.PeerNIC, State: all.State(), Recoveries: all.Recoveries + e.recovered, InTransit: inTransit})
+	e.Route.Store(&comm.Route{
+		NIC: all.NIC, PeerNIC: all.PeerNIC, State: all.State(), Recoveries: all.Recoveries + e.recovered, Avoided: all.Avoided, InTransit: inTransit,
+	})
 }
 
 // busy asks the kernel, since a send is pending for a slow receiver, and may finish before a slow link has carried it.
