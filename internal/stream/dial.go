@@ -152,7 +152,7 @@ func (s *Stream) announceFirst(p path, obstacle error) {
 	case p.away:
 		why := cmp.Or(obstacle, errors.New("that was slow to answer"))
 		if p.stray != "" && obstacle == nil {
-			why = errors.New("the peer's interfaces answer ARP requests for each other; set net.ipv4.conf.all.arp_ignore=1 there")
+			why = errors.New("the peer's interfaces answer ARP requests for each other; set net.ipv4.conf.all.arp_ignore=1 and arp_announce=2 there")
 		}
 		s.hub.logOnce("using "+home.nic)("%s: using %s in place of %s, because %v; check both interfaces, their cables and routes, and rp_filter", s.config.Name(), p, home, why)
 		// Without an obstacle, later streams still leave by their own interface.

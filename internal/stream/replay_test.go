@@ -145,6 +145,13 @@ func (s *saboteur) disarm() {
 	s.breaking.Wait()
 }
 
+func cases() int {
+	if testing.Short() {
+		return 40
+	}
+	return 200
+}
+
 func TestAStreamThatIsCutAtAnyByteDeliversEachMessageOnce(t *testing.T) {
 	size := rapid.OneOf(rapid.IntRange(0, 64), rapid.IntRange(0, 2*LeastLoan), rapid.IntRange(0, largestMessage))
 	anyCut := rapid.Custom(func(t *rapid.T) cut {
@@ -152,7 +159,7 @@ func TestAStreamThatIsCutAtAnyByteDeliversEachMessageOnce(t *testing.T) {
 		return cut{rapid.IntRange(0, 9).Draw(t, "after"), rapid.OneOf(rapid.IntRange(0, markerSize), rapid.IntRange(0, 60000)).Draw(t, "keep")}
 	})
 	var resumed atomic.Uint64
-	seed.Check(t, 100, func(t *rapid.T) {
+	seed.Check(t, cases(), func(t *rapid.T) {
 		sizes := rapid.SliceOfN(size, 1, 24).Draw(t, "sizes")
 		answered := rapid.Bool().Draw(t, "answered")
 		// A receiver that is late has acknowledged bytes in the socket that breaks.

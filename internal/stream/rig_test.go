@@ -36,7 +36,14 @@ func await(t tester, what string, check func() (bool, error)) {
 	t.Helper()
 	ctx, cancel := context.WithTimeoutCause(t.Context(), time.Minute, errors.New("still waiting for "+what))
 	defer cancel()
-	must(t, task.Poll(ctx, check))
+	// A check also moves the data, a little at a time, so only some are followed by a pause.
+	const checksPerPause = 256
+	must(t, task.Poll(ctx, func() (done bool, err error) {
+		for i := 0; i < checksPerPause && !done && err == nil; i++ {
+			done, err = check()
+		}
+		return done, err
+	}))
 }
 
 // host is a hub on loopback, which must hold nothing when its test ends.

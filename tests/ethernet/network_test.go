@@ -33,7 +33,7 @@ func inOnePrefix(host, rail int) string { return fmt.Sprintf("fd79::%d%d/64 noda
 func linkLocal(host, rail int) string   { return fmt.Sprintf("fe80::%d%d/64 nodad", host+1, rail) }
 
 const (
-	ownARP       = "net.ipv4.conf.all.arp_ignore=1"
+	ownARP       = "net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2"
 	strictFilter = "net.ipv4.conf.all.rp_filter=1"
 )
 
@@ -114,7 +114,7 @@ func (n *network) batch(p *harness.Process, program, format string, args ...any)
 
 func (n *network) sysctl(host int, settings ...string) {
 	n.T.Helper()
-	for _, setting := range settings {
+	for setting := range strings.FieldsSeq(strings.Join(settings, " ")) {
 		name, value, _ := strings.Cut(setting, "=")
 		n.in(n.hosts[host], value, "tee", "/proc/sys/"+strings.ReplaceAll(name, ".", "/"))
 	}

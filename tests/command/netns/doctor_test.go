@@ -51,7 +51,7 @@ func TestDoctorTellsInterfacesOfOneSubnetApart(t *testing.T) {
 	for i, node := range c.nodes {
 		c.ip("link set n%dr1 master net0", i)
 		node.ip("addr flush dev rail1 scope global; addr add 10.78.0.%d/24 dev rail1", i+11)
-		node.program(nil, "sh", "-ec", "cd /proc/sys/net/ipv4/conf; echo 0 | tee */rp_filter; echo 1 >all/arp_ignore").Exits(0)
+		node.program(nil, "sh", "-ec", "cd /proc/sys/net/ipv4/conf; echo 0 | tee */rp_filter; echo 1 >all/arp_ignore; echo 2 >all/arp_announce").Exits(0)
 	}
 	// Without arp_ignore, a host may answer ARP requests for rail0 on rail1.
 	const rail1 = "02:00:00:00:00:01"

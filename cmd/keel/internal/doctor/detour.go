@@ -31,7 +31,7 @@ func (r *rail) detour(peer string) (string, error) {
 
 // judgeDetours makes one finding of the paths on a rail that work, but over other interfaces.
 func (r *report) judgeDetours(rail int, tried []*path) {
-	const fix = "Where interfaces share a subnet, set net.ipv4.conf.all.arp_ignore=1 on each host. Otherwise give each interface a route to its peers."
+	const fix = "Where interfaces share a subnet, set net.ipv4.conf.all.arp_ignore=1 and arp_announce=2 on each host. Otherwise give each interface a route to its peers."
 	detours := slices.DeleteFunc(slices.Clone(tried), func(p *path) bool { return p.Detour == "" })
 	if len(detours) == 0 {
 		return
