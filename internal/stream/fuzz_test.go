@@ -61,7 +61,7 @@ func lieToAcceptor(t tester, data []byte) error {
 	})
 	second, err := dialling.node.DialStream(t.Context(), offer.Handle, 0)
 	must(t, err)
-	accepting.streams.Go(func() { recite(second, data) })
+	dialling.streams.Go(func() { recite(second, data) })
 	await(t, "the handshake", func() (over bool, _ error) {
 		s.locked(func() { over = s.arrivals.waiting == 0 })
 		return over, nil
