@@ -176,8 +176,13 @@ static void start_thread(void) {
   sigfillset(&all);
   sigdelset(&all, SIGSEGV);
   pthread_sigmask(SIG_SETMASK, &all, &before);
+  // A test may have left the process less address space than a default stack takes.
+  pthread_attr_t small;
+  pthread_attr_init(&small);
+  pthread_attr_setstacksize(&small, 1 << 20);
   pthread_t thread;
-  if (pthread_create(&thread, NULL, keep_time, NULL)) abort();
+  if (pthread_create(&thread, &small, keep_time, NULL)) abort();
+  pthread_attr_destroy(&small);
   pthread_detach(thread);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
