@@ -32,6 +32,7 @@ var tolerances = []tolerance{
 	{why: "a stream's socket options, and taking it from Go's poller, only make it faster", hit: re(`^(setsockopt|dup) in .* stream\.\(\*Stream\)\.(newSocket|expectBulk|probe) `), always: true},
 	{why: "without memory for its log a stream goes on, and only cannot be resumed for a while", hit: re(`^mmap in .* stream\.\(\*log\)\.copyIn`), always: true},
 	{why: "a data stream is read once more after its last message, and its failure then harms nothing", hit: re(`^recv in .* tcp\.`)},
+	{why: "the reply to an eager put may follow the job's last use of its stream", hit: re(`^send in .* tcp\.\(\*target\)\.(sendWithheld|sendLastReplies)`)},
 	{why: "the rendezvous does without a socket option, and binds again if it needed that one", hit: re(`^setsockopt in .* meet\.`), always: true},
 	{why: "without the probe, dma-buf is not offered", hit: re(`^ibv_reg_dmabuf_mr$`), logged: re(`dma-buf is not offered`), always: true},
 	{why: "a port's address is looked up again when a connection needs it", hit: re(`^ibv_query_gid$`)},
