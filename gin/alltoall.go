@@ -102,7 +102,8 @@ func (a *Alltoall) Test() (done bool, err error) {
 }
 
 func (a *Alltoall) poll() (done bool, err error) {
-	if done, err = a.plan.Outcome(); done || err != nil {
+	done, err = a.plan.Outcome()
+	if done || err != nil {
 		return done, err
 	}
 	if err := a.context.progress(); err != nil {

@@ -39,7 +39,7 @@ func Connect(ctx context.Context, net *ncclnet.Net, l *ncclnet.Listener, handles
 	g.life, g.end = context.WithCancelCause(context.Background())
 	g.open, g.close = context.WithCancel(context.Background())
 	g.tasks = task.Group{Ledger: in.Ledger, Panicked: func(err error) { _ = g.fail(g.rank, err) }}
-	g.links = make([]link, rounds(g.size))
+	g.links = make([]roundLink, rounds(g.size))
 	if err = g.connect(ctx, net, l, handles); err == nil {
 		err = g.introduce(ctx)
 	} else {

@@ -168,7 +168,8 @@ func (c *Context) Fence(ctx context.Context) error {
 // It fails if the group has, or if ranks have left and none that remains can send a signal:
 // either none remains, or every context of every one is waiting in this call too.
 func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (value uint64, err error) {
-	if value, err = c.load(signal); err != nil || value >= atLeast {
+	value, err = c.load(signal)
+	if err != nil || value >= atLeast {
 		return value, err
 	}
 	deadline, bounded := ctx.Deadline()
@@ -180,7 +181,8 @@ func (c *Context) WaitSignal(ctx context.Context, signal Word, atLeast uint64) (
 	err = c.queue.Wait(ctx, func() (done bool, err error) {
 		// Looking at the failure first lets a signal count that came just before it.
 		failure := cmp.Or(c.group.Err(), c.unsignallable())
-		if value, err = c.load(signal); err != nil {
+		value, err = c.load(signal)
+		if err != nil {
 			return false, errs.Join(failure, err)
 		}
 		if value >= atLeast {

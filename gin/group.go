@@ -19,8 +19,8 @@ import (
 	"keel/ncclnet"
 )
 
-// link is one round's connections: to the rank 2^round below, and from the one as far above.
-type link struct {
+// roundLink is one round's connections: to the rank 2^round below, and from the one as far above.
+type roundLink struct {
 	to                   *ncclnet.Sender
 	from                 *ncclnet.Receiver
 	toRegion, fromRegion *ncclnet.Region
@@ -41,7 +41,7 @@ type Group struct {
 
 	// collective is held during a collective call, and guards these.
 	collective sync.Mutex
-	links      []link
+	links      []roundLink
 	scratch    []byte
 	// finished counts the calls that have succeeded here, and calls those begun. Anyone may read calls.
 	finished uint64

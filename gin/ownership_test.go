@@ -243,7 +243,7 @@ func TestReportsNeedNoOwnerWord(t *testing.T) {
 			})
 			reported := make(chan stat.Report, 1)
 			lanes[0].Locked(func() {
-				go func() { reported <- lanes[0].Monitor.Report() }()
+				go func() { reported <- lanes[0].Instance.Monitor.Report() }()
 				select {
 				case report := <-reported:
 					if len(report.Flows) == 0 {

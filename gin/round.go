@@ -145,7 +145,7 @@ func (c *call) advance(round int, out *outflow, in *inflow) (moved bool, err err
 
 // outflow sends a message, a piece at a time.
 type outflow struct {
-	ln      *link
+	ln      *roundLink
 	scratch []byte
 	left    []byte
 	filled  int
@@ -159,11 +159,13 @@ func (f *outflow) advance() (moved bool, err error) {
 		f.filled = copy(f.scratch, f.left)
 	}
 	if f.request == nil {
-		if f.request, err = f.ln.to.Send(ncclnet.Buffer{Addr: cmem.AddrOfBytes(f.scratch), Size: f.filled, Region: f.ln.toRegion}); f.request == nil {
+		f.request, err = f.ln.to.Send(ncclnet.Buffer{Addr: cmem.AddrOfBytes(f.scratch), Size: f.filled, Region: f.ln.toRegion})
+		if f.request == nil {
 			return false, err
 		}
 	}
-	if moved, err = f.request.Test(nil); moved {
+	moved, err = f.request.Test(nil)
+	if moved {
 		f.left = f.left[f.filled:]
 		f.filled = 0
 		f.request = nil
@@ -173,7 +175,7 @@ func (f *outflow) advance() (moved bool, err error) {
 
 // inflow receives a message.
 type inflow struct {
-	ln      *link
+	ln      *roundLink
 	scratch []byte
 	got     []byte
 	request *ncclnet.Request
@@ -184,12 +186,14 @@ func (f *inflow) done() bool { return len(f.got) >= 4 && len(f.got)-4 >= f.size(
 
 func (f *inflow) advance() (moved bool, err error) {
 	if f.request == nil {
-		if f.request, err = f.ln.from.Receive(ncclnet.Buffer{Addr: cmem.AddrOfBytes(f.scratch), Size: len(f.scratch), Region: f.ln.fromRegion}); f.request == nil {
+		f.request, err = f.ln.from.Receive(ncclnet.Buffer{Addr: cmem.AddrOfBytes(f.scratch), Size: len(f.scratch), Region: f.ln.fromRegion})
+		if f.request == nil {
 			return false, err
 		}
 	}
 	var size [1]int
-	if moved, err = f.request.Test(size[:]); !moved {
+	moved, err = f.request.Test(size[:])
+	if !moved {
 		return false, err
 	}
 	f.got = append(f.got, f.scratch[:size[0]]...)

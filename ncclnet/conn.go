@@ -183,7 +183,7 @@ func (c *Conn) post(kind datapath.Kind, buffers ...Buffer) (*Request, error) {
 	s := c.state
 	s.caller.Lock()
 	defer s.caller.Unlock()
-	var room [datapath.MaxGroup]datapath.Buffer
+	var room [datapath.MaxBuffers]datapath.Buffer
 	all := room[:0]
 	for _, b := range buffers {
 		checked := datapath.Buffer{Addr: b.Addr, Size: b.Size, Tag: b.Tag}

@@ -99,8 +99,8 @@ static ncclResult_t irecv_v10(void *comm, int n, void **data, size_t *sizes, int
 }
 
 static ncclResult_t irecv_v6(void *comm, int n, void **data, int *sizes, int *tags, void **mhandles, void **request) {
-  size_t wide[KEEL_GROUP] = {0};
-  for (int i = 0; i < n && i < KEEL_GROUP; i++) wide[i] = sizes[i] > 0 ? (size_t)sizes[i] : 0;
+  size_t wide[KEEL_BUFFERS] = {0};
+  for (int i = 0; i < n && i < KEEL_BUFFERS; i++) wide[i] = sizes[i] > 0 ? (size_t)sizes[i] : 0;
   return irecv_v9(comm, n, data, wide, tags, mhandles, request);
 }
 

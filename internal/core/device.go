@@ -54,7 +54,7 @@ func nicDevices(nics []*fabric.NIC) (devices []*Device) {
 		c := n.Carrier
 		devices = append(devices, &Device{
 			Name: n.Name, PCIPath: n.PCIPath, GUID: n.Device.GUID, Speed: n.Port.Speed, Port: port, Rail: n.Rail, Plane: n.Plane,
-			MaxComms: c.Device.MaxQPs, MaxRecvs: datapath.MaxGroup, MaxMessage: int(min(max(c.Port.MaxMessage, ncclMessage), maxMessage)),
+			MaxComms: c.Device.MaxQPs, MaxRecvs: datapath.MaxBuffers, MaxMessage: int(min(max(c.Port.MaxMessage, ncclMessage), maxMessage)),
 			PeerMemory: c.PeerMemory, DMABuf: c.DMABuf, Members: []int{index}, NICs: []*fabric.NIC{c},
 		})
 	}

@@ -12,7 +12,7 @@
 // Step 4.
 
 // Replaces each buffer's room with what the sender has put there, and reports whether that fits.
-INLINE bool take_sizes(struct keel_net *c, struct keel_group *g) {
+INLINE bool take_sizes(struct keel_net *c, struct keel_recv_group *g) {
   const uint32_t *sizes = &c->rings->sizes[g->position % KEEL_CREDITS];
   for (struct keel_message *m = g->first; m; m = next_of(m)) {
     uint32_t size = LOAD(*sizes++);
@@ -27,7 +27,7 @@ INLINE bool take_sizes(struct keel_net *c, struct keel_group *g) {
 }
 
 // Finishes the oldest group, whose lanes are all done, and reports whether it could.
-INLINE bool finish(struct keel_net *c, struct keel_group *g, bool receives) {
+INLINE bool finish(struct keel_net *c, struct keel_recv_group *g, bool receives) {
   if (receives && !c->head.software && !take_sizes(c, g)) return false;
   uint64_t bytes = c->head.bytes;
   // The caller may reuse a finished request at once, so it is not touched again.
@@ -64,7 +64,7 @@ INLINE bool retire(struct keel_head *h, const struct ibv_wc *wc) {
     // A lane's receives complete in the order of the groups that were given it.
     while (seq != c->submitted && !(group_at(c, seq)->lanes & lane)) seq++;
     if (RARELY(seq == c->submitted)) return false;
-    struct keel_group *g = group_at(c, seq);
+    struct keel_recv_group *g = group_at(c, seq);
     g->lanes &= ~lane;
     if (g->width == 1) c->rings->sizes[g->position % KEEL_CREDITS] = wc->imm_data;
     advance(c, true);

@@ -5,18 +5,18 @@ package datapath
 
 // Go may not pass C pointers to its own memory, so these take and return values.
 struct keel_buffers {
-	uint64_t data[KEEL_GROUP];
-	size_t sizes[KEEL_GROUP];
-	int filled[KEEL_GROUP], tags[KEEL_GROUP];
-	struct keel_region *regions[KEEL_GROUP];
+	uint64_t data[KEEL_BUFFERS];
+	size_t sizes[KEEL_BUFFERS];
+	int filled[KEEL_BUFFERS], tags[KEEL_BUFFERS];
+	struct keel_region *regions[KEEL_BUFFERS];
 };
 struct keel_posted { int result; struct keel_message *request; };
-struct keel_tested { int result, done, sizes[KEEL_GROUP]; };
+struct keel_tested { int result, done, sizes[KEEL_BUFFERS]; };
 
 static struct keel_posted keel_go_post(struct keel_net *c, int kind, int n, struct keel_buffers b) {
 	struct keel_posted p;
-	void *data[KEEL_GROUP];
-	for (int i = 0; i < KEEL_GROUP; i++) data[i] = (void *)(uintptr_t)b.data[i];
+	void *data[KEEL_BUFFERS];
+	for (int i = 0; i < KEEL_BUFFERS; i++) data[i] = (void *)(uintptr_t)b.data[i];
 	p.result = kind == KEEL_SEND      ? keel_isend(c, data[0], b.sizes[0], b.tags[0], b.regions[0], &p.request)
 	           : kind == KEEL_RECEIVE ? keel_irecv(c, n, data, b.sizes, b.tags, b.regions, &p.request)
 	                                  : keel_iflush(c, n, data, b.filled, b.regions, &p.request);
@@ -101,8 +101,8 @@ type Buffer struct {
 
 // Post is isend, irecv or iflush for a caller in Go.
 func (n *Net) Post(kind Kind, buffers ...Buffer) (*Message, error) {
-	if len(buffers) > MaxGroup {
-		return nil, errs.Argument.Errorf("%d buffers in one call; at most %d fit", len(buffers), MaxGroup)
+	if len(buffers) > MaxBuffers {
+		return nil, errs.Argument.Errorf("%d buffers in one call; at most %d fit", len(buffers), MaxBuffers)
 	}
 	var all C.struct_keel_buffers
 	for i, b := range buffers {
@@ -123,7 +123,7 @@ func (n *Net) Post(kind Kind, buffers ...Buffer) (*Message, error) {
 func (m *Message) Test(sizes []int) (done bool, err error) {
 	anchor := (*Head)(m.r.head).Anchor()
 	tested := C.keel_go_test((*C.struct_keel_message)(m))
-	for i := range min(len(sizes), MaxGroup) {
+	for i := range min(len(sizes), MaxBuffers) {
 		sizes[i] = int(tested.sizes[i])
 	}
 	return tested.done != 0, anchor.explain(tested.result)

@@ -25,7 +25,7 @@ static void read_meter(struct keel_net *c, uint64_t busy) {
 }
 
 // Takes in a large group that is about to be submitted.
-void keel_meter_start(struct keel_net *c, const struct keel_group *g) {
+void keel_meter_start(struct keel_net *c, const struct keel_recv_group *g) {
   struct keel_meter *meter = &c->meter;
   if (meter->groups - LOAD(meter->taken) < KEEL_TIMED_GROUPS) {
     STORE(meter->groups, meter->groups + 1);
@@ -39,7 +39,7 @@ void keel_meter_start(struct keel_net *c, const struct keel_group *g) {
 void keel_meter_update(struct keel_net *c) {
   uint64_t busy = 0;
   for (uint32_t seq = c->done; seq != c->submitted && busy != c->meter.lanes; seq++) {
-    const struct keel_group *g = group_at(c, seq);
+    const struct keel_recv_group *g = group_at(c, seq);
     if (g->largest > c->large) busy |= g->lanes;
   }
   if (busy != c->meter.lanes) read_meter(c, busy);

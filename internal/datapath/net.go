@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	// MaxGroup is how many buffers one receive may have.
-	MaxGroup = C.KEEL_GROUP
-	// MaxGroups is how many groups may be unfinished.
-	MaxGroups = C.KEEL_GROUPS
+	// MaxBuffers is how many buffers one receive may have.
+	MaxBuffers = C.KEEL_BUFFERS
+	// MaxRecvGroups is how many groups may be unfinished.
+	MaxRecvGroups = C.KEEL_RECV_GROUPS
 )
 
 // Origin is where a connection's counters start: just short of wrapping, so that
@@ -55,7 +55,7 @@ func NewNet(l *ledger.Ledger, log logging.Func, config NetConfig) (*Net, error) 
 	c.kind = C.uint8_t(config.Kind)
 	c.truncates = C.bool(config.Truncates)
 	c.max_size = C.uint32_t(config.MaxSize)
-	c.max_width = MaxGroup
+	c.max_width = MaxBuffers
 	if config.Software {
 		c.max_width = 1
 	}
@@ -88,23 +88,23 @@ func (n *Net) Bytes() uint64 { return load64(&n.bytes) }
 
 // Everything below needs the owner word.
 
-// Group is one receive, or the sends that fill it.
-type Group C.struct_keel_group
+// RecvGroup is one receive, or the sends that fill it.
+type RecvGroup C.struct_keel_recv_group
 
 // Group returns the group with a number from Done up to Posted.
-func (n *Net) Group(seq uint32) *Group { return (*Group)(&n.c.groups[seq%MaxGroups]) }
+func (n *Net) Group(seq uint32) *RecvGroup { return (*RecvGroup)(&n.c.groups[seq%MaxRecvGroups]) }
 
 // First returns the group's first buffer.
-func (g *Group) First() *Message { return (*Message)(g.first) }
+func (g *RecvGroup) First() *Message { return (*Message)(g.first) }
 
 // Finish says that a submitted group has been moved. Its requests finish in their turn.
-func (g *Group) Finish() { g.lanes = 0 }
+func (g *RecvGroup) Finish() { g.lanes = 0 }
 
 // Finished reports whether a submitted group has been moved.
-func (g *Group) Finished() bool { return g.lanes == 0 }
+func (g *RecvGroup) Finished() bool { return g.lanes == 0 }
 
 // Waiting yields the posted groups that TCP has not been given, and counts each as submitted.
-func (n *Net) Waiting(yield func(seq uint32, g *Group) bool) {
+func (n *Net) Waiting(yield func(seq uint32, g *RecvGroup) bool) {
 	for posted := n.Posted(); uint32(n.c.submitted) != posted; {
 		seq := uint32(n.c.submitted)
 		g := n.Group(seq)

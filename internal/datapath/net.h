@@ -3,7 +3,8 @@
 // The receiver offers each buffer by writing a credit into the sender's ring (receive.c). The sender writes
 // the data where the credit says (send.c). Both then poll for the completions (complete.c).
 //
-// A group is one receive, of up to 8 buffers, or the sends that fill it. Groups are numbered, and pass three
+// A receive group, here just "group", is one receive, of up to 8 buffers, or the sends that fill it.
+// Groups are numbered, and pass three
 // counters in turn: posted by the caller, submitted to the NIC, and done. A lane is one of the connection's queue pairs.
 #ifndef KEEL_DATAPATH_NET_H
 #define KEEL_DATAPATH_NET_H
@@ -11,9 +12,9 @@
 #include "head.h"
 
 enum {
-  KEEL_GROUP = 8,                          // buffers in a receive
-  KEEL_GROUPS = 32,                        // groups that may be unfinished
-  KEEL_CREDITS = KEEL_GROUPS * KEEL_GROUP,  // the ring's length
+  KEEL_BUFFERS = 8,                                // buffers in a receive
+  KEEL_RECV_GROUPS = 32,                           // groups that may be unfinished
+  KEEL_CREDITS = KEEL_RECV_GROUPS * KEEL_BUFFERS,  // the ring's length
   KEEL_LANES = 64,
   // One write of credits in so many asks for a completion, and at most so many of those are outstanding.
   KEEL_SIGNAL_EVERY = 32,
@@ -67,10 +68,10 @@ struct keel_rings {
   struct keel_credit credits[KEEL_CREDITS];
   // What was sent into each buffer. The completion of a receive publishes it. A group's sizes lie side by
   // side, even where its credits wrap.
-  uint32_t sizes[KEEL_CREDITS + KEEL_GROUP];
+  uint32_t sizes[KEEL_CREDITS + KEEL_BUFFERS];
 };
 
-struct keel_group {
+struct keel_recv_group {
   uint64_t lanes;               // owner: a bit for each that is yet to complete; a submitted group is finished at 0
   struct keel_message *first;   // caller
   uint32_t position;            // caller: of its first buffer
@@ -150,12 +151,12 @@ struct keel_net {
   bool uneven;
   uint32_t share_starts[KEEL_NICS];
 
-  struct keel_message *filling[KEEL_GROUP];  // caller
-  struct keel_group groups[KEEL_GROUPS];
+  struct keel_message *filling[KEEL_BUFFERS];  // caller
+  struct keel_recv_group groups[KEEL_RECV_GROUPS];
   struct keel_net_lane lanes[KEEL_LANES];
   struct keel_loopback loopbacks[KEEL_NICS];
   uint32_t lane_probes[KEEL_LANES];  // owner: counters too, of the probes that ask whether each lane still carries
-  struct keel_message messages[KEEL_CREDITS + KEEL_GROUPS];
+  struct keel_message messages[KEEL_CREDITS + KEEL_RECV_GROUPS];
 };
 
 // For the caller.
@@ -177,7 +178,7 @@ void keel_post_sends(struct keel_net *c);
 void keel_post_credits(struct keel_net *c);
 uint32_t keel_make_credits(struct keel_net *c);
 void keel_post_flush(struct keel_net *c, struct keel_message *m);
-void keel_meter_start(struct keel_net *c, const struct keel_group *g);
+void keel_meter_start(struct keel_net *c, const struct keel_recv_group *g);
 void keel_meter_update(struct keel_net *c);
 
 // For the caller, if the owner word is free. Both return KEEL_OK, so that a call can end by jumping to them.
@@ -186,7 +187,7 @@ int keel_net_try_progress(struct keel_net *c);
 
 // What sending and receiving have in common.
 
-static inline struct keel_group *group_at(struct keel_net *c, uint32_t seq) { return &c->groups[seq % KEEL_GROUPS]; }
+static inline struct keel_recv_group *group_at(struct keel_net *c, uint32_t seq) { return &c->groups[seq % KEEL_RECV_GROUPS]; }
 
 static inline struct keel_credit *credit_at(const struct keel_net *c, uint32_t position) {
   return &c->rings->credits[position % KEEL_CREDITS];
@@ -237,7 +238,7 @@ static inline int check_region(struct keel_net *c, const struct keel_region *reg
 }
 
 static inline bool has_room(struct keel_net *c, uint32_t requests) {
-  return c->posted - LOAD(c->done) != KEEL_GROUPS && c->head.taken - c->head.returned - c->flushes + requests <= KEEL_GROUPS * c->max_width;
+  return c->posted - LOAD(c->done) != KEEL_RECV_GROUPS && c->head.taken - c->head.returned - c->flushes + requests <= KEEL_RECV_GROUPS * c->max_width;
 }
 
 static inline struct keel_message *new_message(struct keel_net *c, enum keel_kind kind, void *data, uint64_t size, int tag,
@@ -258,7 +259,7 @@ static inline bool caught_up(const struct keel_net *c) { return c->tested == LOA
 // Hands a group to the owner, and submits it unless it can wait for a batch. Posting itself takes no owner word.
 static inline int post_group(struct keel_net *c, struct keel_message **members, uint32_t width, size_t largest) {
   for (uint32_t i = 1; i < width; i++) members[i - 1]->r.next = &members[i]->r;
-  struct keel_group *g = group_at(c, c->posted);
+  struct keel_recv_group *g = group_at(c, c->posted);
   g->first = members[0];
   g->position = c->position;
   g->largest = (uint32_t)largest;

@@ -17,7 +17,7 @@ import (
 const (
 	// MaxLanes is how many queue pairs a connection may have.
 	MaxLanes = C.KEEL_LANES
-	// Credits is the length of the ring of credits, which MaxGroups full groups fill.
+	// Credits is the length of the ring of credits, which MaxRecvGroups full groups fill.
 	Credits = C.KEEL_CREDITS
 	// CreditSize is the size of one.
 	CreditSize = C.sizeof_struct_keel_credit

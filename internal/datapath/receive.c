@@ -34,7 +34,7 @@ INLINE int irecv(struct keel_net *c, int n, void **data, const size_t *sizes, co
   }
   // A caller that is told to retry need not test meanwhile.
   if (RARELY(!has_room(c, (uint32_t)n))) return keel_net_try_progress(c);
-  struct keel_message *members[KEEL_GROUP];
+  struct keel_message *members[KEEL_BUFFERS];
   for (int i = 0; i < n; i++) {
     struct keel_region *region = regions && sizes[i] ? regions[i] : NULL;
     members[i] = new_message(c, KEEL_RECEIVE, data[i], room_of(region, data[i], sizes[i]), tags ? tags[i] : 0, region);
@@ -57,20 +57,20 @@ int keel_irecv(struct keel_net *c, int n, void **data, const size_t *sizes, cons
 
 // Step 3.
 
-// Receives have no buffers, since the data comes by RDMA writes. They are posted for a whole window of groups at a time.
+// Receives have no buffers, since the data comes by RDMA writes. They are posted for as many groups at a time as may be unfinished.
 APART bool post_receives(struct keel_net *c, uint32_t index) {
   struct keel_net_lane *lane = &c->lanes[index];
   uint64_t id = index << KEEL_ID_BITS | KEEL_ID_RECEIVE;
-  struct ibv_recv_wr chain[KEEL_GROUPS];
-  for (int i = 0; i < KEEL_GROUPS; i++) chain[i] = (struct ibv_recv_wr){.wr_id = id, .next = &chain[i + 1]};
-  chain[KEEL_GROUPS - 1].next = NULL;
+  struct ibv_recv_wr chain[KEEL_RECV_GROUPS];
+  for (int i = 0; i < KEEL_RECV_GROUPS; i++) chain[i] = (struct ibv_recv_wr){.wr_id = id, .next = &chain[i + 1]};
+  chain[KEEL_RECV_GROUPS - 1].next = NULL;
   struct ibv_recv_wr *refused;
   int result = ibv_post_recv(lane->qp, chain, &refused);
   if (RARELY(result)) {
     keel_bad_post(&c->head, KEEL_BAD_RECEIVE, lane->qp, id, result);
     return false;
   }
-  lane->receives = KEEL_GROUPS;
+  lane->receives = KEEL_RECV_GROUPS;
   return true;
 }
 
@@ -80,7 +80,7 @@ INLINE bool claim_receive(struct keel_net *c, uint32_t index) {
   return true;
 }
 
-APART bool assign_several(struct keel_net *c, struct keel_group *g) {
+APART bool assign_several(struct keel_net *c, struct keel_recv_group *g) {
   uint32_t turn = c->turn;
   uint64_t lanes = 0;
   for (uint32_t stripe = 0; stripe < c->stripes; stripe++) {
@@ -94,7 +94,7 @@ APART bool assign_several(struct keel_net *c, struct keel_group *g) {
 }
 
 // Gives a group the next lanes in turn, and reports whether each has a receive for it.
-INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
+INLINE bool assign_lanes(struct keel_net *c, struct keel_recv_group *g) {
   if (c->nlanes > 1) return assign_several(c, g);
   g->lanes = 1;
   return claim_receive(c, 0);
@@ -123,7 +123,7 @@ INLINE uint32_t make_credits(struct keel_net *c) {
   uint32_t seq = c->submitted;
   uint32_t count = 0;
   for (uint32_t posted = LOAD(c->posted); seq != posted; seq++) {
-    struct keel_group *g = group_at(c, seq);
+    struct keel_recv_group *g = group_at(c, seq);
     uint32_t first_lane = c->turn;
     if (!assign_lanes(c, g)) return 0;
     uint32_t position = g->position;
@@ -199,7 +199,7 @@ int keel_iflush(struct keel_net *c, int n, void **data, const int *sizes, struct
   int last = n - 1;
   while (last >= 0 && !(sizes[last] > 0 && regions && regions[last] && regions[last]->needs_flush)) last--;
   if (last < 0) return KEEL_OK;
-  if (c->flushes == KEEL_GROUPS) return keel_reject(&c->head, KEEL_TOO_MANY_FLUSHES, KEEL_GROUPS, 0, 0);
+  if (c->flushes == KEEL_RECV_GROUPS) return keel_reject(&c->head, KEEL_TOO_MANY_FLUSHES, KEEL_RECV_GROUPS, 0, 0);
   int result = check_region(c, regions[last], (uintptr_t)data[last], 1);
   if (result) return result;
   lock(&c->head);

@@ -29,7 +29,7 @@ INLINE bool arrived(const struct keel_net *c, uint32_t position) {
 APART uint32_t offered_width(const struct keel_net *c) {
   if (!arrived(c, c->position)) return 0;
   uint32_t width = credit_at(c, c->position)->width;
-  if (RARELY(width > KEEL_GROUP)) return 0;
+  if (RARELY(width > KEEL_BUFFERS)) return 0;
   for (uint32_t i = 1; i < width; i++)
     if (!arrived(c, c->position + i)) return 0;
   return width;
@@ -123,14 +123,14 @@ INLINE void write_piece(const struct keel_net_lane *lane, struct keel_wr *w, enu
 
 // Whether the write of a group's data may also complete it. A plain write may be routed packet by
 // packet, and one with an immediate may not.
-static inline bool ends_with_data(const struct keel_net_lane *lane, const struct keel_group *g) {
+static inline bool ends_with_data(const struct keel_net_lane *lane, const struct keel_recv_group *g) {
   return g->width == 1 && g->first->size <= lane->adaptive_above;
 }
 
 // Ends a lane's share with a write of its own. An immediate holds one size, so for a group of several
 // buffers the first stripe's write carries them all.
 static void write_completion(struct keel_net *c, const struct keel_net_lane *lane, struct keel_wr *w, uint64_t id,
-                             const struct keel_group *g, uint32_t stripe) {
+                             const struct keel_recv_group *g, uint32_t stripe) {
   uint32_t at = g->position % KEEL_CREDITS;
   uint32_t count = 0;
   if (stripe == 0 && g->width > 1)
@@ -147,12 +147,12 @@ struct share {
   uint32_t offset, size;
 };
 
-static inline uint32_t stripe_of(const struct keel_net *c, const struct keel_group *g, uint32_t lane) {
+static inline uint32_t stripe_of(const struct keel_net *c, const struct keel_recv_group *g, uint32_t lane) {
   return lane >= g->first_lane ? lane - g->first_lane : lane + c->nlanes - g->first_lane;
 }
 
 // Where a stripe begins if the shares are uneven. The pairs of NICs take the stripes in turn, in one round or more.
-static inline uint32_t start_of(const struct keel_net *c, const struct keel_group *g, uint32_t size, uint32_t stripe) {
+static inline uint32_t start_of(const struct keel_net *c, const struct keel_recv_group *g, uint32_t size, uint32_t stripe) {
   if (stripe == g->stripes) return size;
   uint32_t pairs = c->head.ncqs;
   uint32_t rounds = (g->stripes + pairs - 1) / pairs;
@@ -161,12 +161,12 @@ static inline uint32_t start_of(const struct keel_net *c, const struct keel_grou
   return start < size ? start : size;
 }
 
-APART struct share uneven_share_of(const struct keel_net *c, const struct keel_group *g, uint32_t size, uint32_t stripe) {
+APART struct share uneven_share_of(const struct keel_net *c, const struct keel_recv_group *g, uint32_t size, uint32_t stripe) {
   uint32_t start = start_of(c, g, size, stripe);
   return (struct share){start, start_of(c, g, size, stripe + 1) - start};
 }
 
-static inline struct share share_of(const struct keel_net *c, const struct keel_group *g, const struct keel_message *m, uint32_t stripe) {
+static inline struct share share_of(const struct keel_net *c, const struct keel_recv_group *g, const struct keel_message *m, uint32_t stripe) {
   if (RARELY(c->uneven)) return uneven_share_of(c, g, m->size, stripe);
   uint32_t size = g->stripes == 1 ? m->size : ((m->size + g->stripes - 1) / g->stripes + STRIPE_UNIT - 1) & -STRIPE_UNIT;
   uint32_t offset = stripe * size;
@@ -180,7 +180,7 @@ static inline uint32_t leading_pieces(const struct keel_net *c, struct share s) 
 }
 
 // Builds what is left of a lane's share of any group from w on, and returns the request behind the last.
-APART struct keel_wr *write_share(struct keel_net *c, uint32_t index, struct keel_wr *w, uint64_t id, const struct keel_group *g) {
+APART struct keel_wr *write_share(struct keel_net *c, uint32_t index, struct keel_wr *w, uint64_t id, const struct keel_recv_group *g) {
   const struct keel_net_lane *lane = &c->lanes[index];
   uint32_t stripe = stripe_of(c, g, index);
   enum ibv_wr_opcode opcode = IBV_WR_RDMA_WRITE;
@@ -203,12 +203,12 @@ INLINE bool post_signalled(struct keel_net *c, const struct keel_net_lane *lane,
 
 // Posts one lane's share of the groups from seq up to end.
 INLINE void post_lane(struct keel_net *c, uint32_t index, uint32_t seq, uint32_t end) {
-  enum { CHAIN = 64, LONGEST_SHARE = KEEL_GROUP + 1 };
+  enum { CHAIN = 64, LONGEST_SHARE = KEEL_BUFFERS + 1 };
   struct keel_wr chain[CHAIN];
   struct keel_wr *w = chain;
   const struct keel_net_lane *lane = &c->lanes[index];
   for (; seq != end; seq++) {
-    const struct keel_group *g = group_at(c, seq);
+    const struct keel_recv_group *g = group_at(c, seq);
     if (!(g->lanes >> index & 1)) continue;
     if (RARELY(w > &chain[CHAIN - LONGEST_SHARE])) {
       if (!post_signalled(c, lane, chain, w)) return;
@@ -226,7 +226,7 @@ INLINE void post_lane(struct keel_net *c, uint32_t index, uint32_t seq, uint32_t
 }
 
 // Gives a group the lanes that its credit names, and reports whether there are such.
-INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
+INLINE bool assign_lanes(struct keel_net *c, struct keel_recv_group *g) {
   const struct keel_credit *credit = credit_at(c, g->position);
   uint32_t index = g->first_lane = LOAD(credit->first_lane);
   uint32_t stripes = g->stripes = LOAD(credit->stripes);
@@ -244,13 +244,13 @@ INLINE bool assign_lanes(struct keel_net *c, struct keel_group *g) {
 
 // Posts the next leading piece of each of a group's shares, and reports whether none was left. A send queue has
 // room for one write of each buffer, so the pieces before must have completed. Later groups wait meanwhile.
-APART bool post_leading_pieces(struct keel_net *c, const struct keel_group *g) {
+APART bool post_leading_pieces(struct keel_net *c, const struct keel_recv_group *g) {
   uint32_t *outstanding = &c->counters[KEEL_PIECES];
   if (*outstanding) return false;
   for (uint64_t lanes = g->lanes; lanes; lanes &= lanes - 1) {
     uint32_t index = (uint32_t)__builtin_ctzll(lanes);
     const struct keel_net_lane *lane = &c->lanes[index];
-    struct keel_wr chain[KEEL_GROUP];
+    struct keel_wr chain[KEEL_BUFFERS];
     struct keel_wr *w = chain;
     uint32_t position = g->position;
     for (const struct keel_message *m = g->first; m; m = next_of(m), position++) {
@@ -268,7 +268,7 @@ APART bool post_leading_pieces(struct keel_net *c, const struct keel_group *g) {
 }
 
 // Reports whether a large group may be submitted now.
-APART bool admit_large(struct keel_net *c, const struct keel_group *g, bool is_first) {
+APART bool admit_large(struct keel_net *c, const struct keel_recv_group *g, bool is_first) {
   // Pieces must not overtake the groups before them, so those leave first, and the next call goes on.
   if (g->largest > c->max_piece) return is_first && post_leading_pieces(c, g);
   keel_meter_start(c, g);
@@ -280,7 +280,7 @@ void keel_post_sends(struct keel_net *c) {
   uint32_t end = first;
   uint64_t used = 0;
   for (uint32_t posted = LOAD(c->posted); end != posted && assign_lanes(c, group_at(c, end)); end++) {
-    const struct keel_group *g = group_at(c, end);
+    const struct keel_recv_group *g = group_at(c, end);
     if (RARELY(g->largest > c->large) && !admit_large(c, g, end == first)) break;
     used |= g->lanes;
   }

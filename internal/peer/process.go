@@ -112,9 +112,9 @@ func (p *process) testify(j *judge) {
 	for _, s := range sessions {
 		links, heard, doubted := s.standing()
 		j.links += links
-		j.hear(heard)
+		j.noteAlive(heard)
 		if links > 0 && !doubted {
-			j.hear(now())
+			j.noteAlive(now())
 			probes = 0
 		}
 	}

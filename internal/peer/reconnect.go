@@ -19,7 +19,7 @@ import (
 var errUnanswered = errors.New("no answer")
 
 // lose drops a link whose reader has met an error.
-func (s *session) lose(l *link, cause error) {
+func (s *session) lose(l *controlLink, cause error) {
 	status, ours := l.conn.Status()
 	_ = l.conn.Close()
 	s.mu.Lock()
@@ -38,7 +38,7 @@ func (s *session) lose(l *link, cause error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.links = slices.DeleteFunc(s.links, func(other *link) bool { return other == l })
+	s.links = slices.DeleteFunc(s.links, func(other *controlLink) bool { return other == l })
 	if len(s.links) == 0 {
 		s.doubt(cause, 0)
 	}
@@ -244,7 +244,7 @@ func (s *session) attach(c *sock.Conn, peer Peer, keepAlive time.Duration) {
 	if peer.Key == s.process.key && len(peer.Addrs) > 0 {
 		s.peer = peer
 	}
-	l := &link{conn: c, keepAlive: keepAlive}
+	l := &controlLink{conn: c, keepAlive: keepAlive}
 	s.links, s.worked = append(s.links, l), c.Remote.Addr()
 	s.lost, s.obstacle, s.hindrance = never, nil, nil
 	s.write(l, slices.Concat(s.unacked...))

@@ -99,7 +99,7 @@ func (r *route) review(j *judge) error {
 			if s.Remote != r.addr || !s.Open {
 				continue
 			}
-			j.hear(now() - s.Quiet)
+			j.noteAlive(now() - s.Quiet)
 			if !stalled(s, awaited) {
 				continue
 			}

@@ -178,7 +178,7 @@ func (s *search) start(ctx context.Context, a *attempt) {
 func (s *search) record(a *attempt) {
 	j, t, pause := s.judge, now(), slowestPace
 	if errors.Is(a.err, errSurplus) {
-		j.hear(a.began) // a handshake was completed
+		j.noteAlive(a.began) // a handshake was completed
 	} else {
 		switch {
 		case a.hungUp && a.held:
@@ -271,7 +271,7 @@ func (s *search) examine() {
 	j.meet(t)
 	// A proxy that gives up closes the connection. It does not fall silent.
 	if h.silent || t-h.connected > j.proxyWait() {
-		j.hear(min(t, t-status.Quiet+s.keepAlive-keepAliveDoubt))
+		j.noteAlive(min(t, t-status.Quiet+s.keepAlive-keepAliveDoubt))
 	}
 }
 

@@ -39,7 +39,7 @@ type session struct {
 	mu     sync.Mutex
 	peer   Peer
 	worked netip.Addr // where the peer last was
-	links  []*link
+	links  []*controlLink
 	known  bool // see [Handle.Known]
 	// While searching, lost is since when nothing has led to the peer, obstacle what the
 	// dials meet, and hindrance why this host cannot make any.
@@ -57,8 +57,8 @@ type session struct {
 	opened   uint64
 }
 
-// link is one TCP connection of a session. Its fields are the session's to guard.
-type link struct {
+// controlLink is one TCP connection of a session. Its fields are the session's to guard.
+type controlLink struct {
 	conn      *sock.Conn
 	keepAlive time.Duration
 	backlog   []byte // what the socket has not taken yet
@@ -93,18 +93,19 @@ func (s *session) send(kind frameKind, channel uint64, body []byte) {
 }
 
 // write needs s.mu.
-func (s *session) write(l *link, b []byte) {
+func (s *session) write(l *controlLink, b []byte) {
 	if !l.writing {
 		n, _ := l.conn.WriteSome(b) // the goroutine meets the error again, or the reader does
 		b = b[n:]
 	}
-	if l.backlog = append(l.backlog, b...); len(b) > 0 && !l.writing {
+	l.backlog = append(l.backlog, b...)
+	if len(b) > 0 && !l.writing {
 		l.writing = true
 		s.node.tasks.Go(func() { s.drain(l) })
 	}
 }
 
-func (s *session) drain(l *link) {
+func (s *session) drain(l *controlLink) {
 	for {
 		s.mu.Lock()
 		b := l.backlog
@@ -121,7 +122,7 @@ func (s *session) drain(l *link) {
 	}
 }
 
-func (s *session) read(l *link) {
+func (s *session) read(l *controlLink) {
 	r := bufio.NewReaderSize(l.conn, 2048)
 	for {
 		f, err := readFrame(r)
@@ -156,7 +157,8 @@ func (s *session) take(f frame) error {
 func (s *session) receive(f frame) (then func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if then, err = s.dispatch(f); s.received-s.told >= ackEvery {
+	then, err = s.dispatch(f)
+	if s.received-s.told >= ackEvery {
 		s.send(frameAck, 0, nil)
 	}
 	return then, err
@@ -170,7 +172,8 @@ func (s *session) dispatch(f frame) (then func(), err error) {
 	if f.seq != s.received+1 || f.ack > s.acked+uint64(len(s.unacked)) {
 		return nil, errGarbled{fmt.Errorf("frame %d, acknowledging %d, after frame %d", f.seq, f.ack, s.received)}
 	}
-	if s.received++; f.ack > s.acked {
+	s.received++
+	if f.ack > s.acked {
 		s.unacked, s.acked = slices.Delete(s.unacked, 0, int(f.ack-s.acked)), f.ack
 	}
 	ch := s.channels[f.channel]

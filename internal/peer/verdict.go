@@ -186,9 +186,9 @@ func (j *judge) meet(now instant) {
 	}
 }
 
-// hear records evidence of life: an acknowledged byte, an answered keepalive or probe,
+// noteAlive records evidence of life: an acknowledged byte, an answered keepalive or probe,
 // or a handshake that has outlasted [judge.proxyWait].
-func (j *judge) hear(at instant) {
+func (j *judge) noteAlive(at instant) {
 	j.heard, j.since = max(j.heard, at), max(j.since, at)
 	if at > j.firstRefusal {
 		j.refusals = 0

@@ -115,7 +115,7 @@ func found(how hangUp, s standing) func(*judge, time.Duration) {
 func heardUntil(end time.Duration, how hangUp, s standing) func(*judge, time.Duration) {
 	return func(j *judge, t time.Duration) {
 		found(how, s)(j, t)
-		j.hear(origin + min(t, end))
+		j.noteAlive(origin + min(t, end))
 	}
 }
 
@@ -124,7 +124,7 @@ func heldOpen(from, to time.Duration) func(*judge, time.Duration) {
 	return func(j *judge, t time.Duration) {
 		j.handshake, j.connected = t >= from && t < to, origin+from
 		if j.handshake && t-from > j.proxyWait() {
-			j.hear(origin + t)
+			j.noteAlive(origin + t)
 		}
 	}
 }
@@ -193,7 +193,7 @@ func TestVerdicts(t *testing.T) {
 
 func TestLifeExpires(t *testing.T) {
 	j := newJudge(resuming, 1, origin, 0)
-	j.hear(origin)
+	j.noteAlive(origin)
 	if soon, later := j.verdict(origin+lifeSpan/2), j.verdict(origin+lifeSpan); soon != Alive || later != Unknown {
 		t.Errorf("the verdicts were %d and %d", soon, later)
 	}
@@ -248,7 +248,7 @@ func TestAPeerThatKeepsShowingLifeIsNeverGivenUp(t *testing.T) {
 		evidence := signsOfLife[rapid.IntRange(0, len(signsOfLife)-1).Draw(t, "evidence")]
 		w.review = func(j *judge, t time.Duration) {
 			evidence(j, t)
-			j.hear(origin + t.Truncate(every))
+			j.noteAlive(origin + t.Truncate(every))
 		}
 		if got, after := w.search(3 * w.timeout); got != Unknown {
 			t.Fatalf("verdict %d after %v", got, after)

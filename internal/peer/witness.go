@@ -126,7 +126,7 @@ func (w *watch) testify(j *judge, probes int) {
 	for _, s := range streams {
 		if s.Open {
 			j.streams++
-			j.hear(now() - s.Quiet)
+			j.noteAlive(now() - s.Quiet)
 		} else if hangUpOf(s) != noHangUp {
 			j.hungUp(unprompted, now())
 		}
@@ -136,7 +136,7 @@ func (w *watch) testify(j *judge, probes int) {
 	if w.witness.Probe != nil {
 		t := now()
 		w.probes.add(w.witness.Probe(w.probes.limit(probes, t)), t)
-		j.hear(w.probes.heard)
+		j.noteAlive(w.probes.heard)
 		j.rdma = max(j.rdma, w.probes.state(j.start, t))
 	}
 }

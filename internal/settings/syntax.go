@@ -174,7 +174,8 @@ func threshold(n int) int {
 }
 
 func relaxedOrdering(n int) int {
-	if n = cInt(n); n == 1 || n == 2 {
+	n = cInt(n)
+	if n == 1 || n == 2 {
 		return n
 	}
 	return 0

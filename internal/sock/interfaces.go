@@ -211,7 +211,8 @@ func automatic(usable, addresses []Interface, commID string) (c choice) {
 			members[0].Bootstrap = true
 			first = members[:1]
 		}
-		if c.chosen = only(members, leadsOut); len(c.chosen) > 0 {
+		c.chosen = only(members, leadsOut)
+		if len(c.chosen) > 0 {
 			// It comes last, or as late as leaves it in use.
 			c.chosen = firstOfEach(slices.Insert(c.chosen, min(len(c.chosen), maxInterfaces-1), first...))
 			c.whyNot = below(class.name)

@@ -59,7 +59,7 @@ leak internal/peer/dial.go '_ = conn.Close()' '' tcp/net
 leak ncclnet/connect.go 'errs.Join(err, r.Close())' 'err' verbs/net/system/rank1
 leak ncclnet/internal/comm/register.go 'errs.Join(err, c.release(handle, region))' 'err' verbs/net/verbs
 leak internal/path/trial.go 'defer p.undo.OnError(&err)' '' verbs/net/verbs
-leak gin/internal/rdma/context.go 'defer c.undo.OnError(&err)' '' verbs/group/verbs
+leak gin/internal/rdma/transport.go 'defer tr.undo.OnError(&err)' '' verbs/group/verbs
 leak gin/internal/engine/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system
 leak gin/join.go ', err), net.Close())' ', err))' tcp/library
 # These keep the ledger right, so that only the NIC and the descriptor table can tell.
@@ -82,7 +82,7 @@ mutant gin/internal/engine/queue.go 'q.count(-1)' 'if t.oldest == nil { q.count(
 
 # What makes small exchanges quick on TCP must lose nothing.
 mutant gin/internal/engine/assist.go $'q.endService()\n\t\t\t\tif q.advanceOperations' 'if q.advanceOperations' gin TestATargetIsServedAfter 'deadline exceeded'
-mutant gin/internal/tcp/origin.go 'c.Lost(l.peer, err)' '' gin TestASmallBlockThatIsLost 'deadline exceeded'
+mutant gin/internal/tcp/origin.go 'tr.spec.Lost(l.peer, err)' '' gin TestASmallBlockThatIsLost 'deadline exceeded'
 
 # The sweeps themselves: with injection off they have no points, and they let no failure be swallowed.
 for sweep in FaultSweep/tcp/net FaultSweep/tables/net/tcp PanicSweep KillSweep PauseSweep AbortSweep; do

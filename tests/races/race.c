@@ -75,7 +75,7 @@ static void add_free(struct keel_head *h, struct keel_request *r) {
 
 static struct keel_region region = {.size = SIZE, .net = &net};
 
-static void check_group(const struct keel_group *g) {
+static void check_group(const struct keel_recv_group *g) {
   for (const struct keel_message *m = g->first; m; m = next_of(m)) REQUIRE(m->addr == (uintptr_t)buffer && m->size == SIZE);
 }
 
@@ -125,18 +125,18 @@ static void *post_receive(unsigned n) {
 }
 
 static bool test_message(void *request) {
-  int done, sizes[KEEL_GROUP];
+  int done, sizes[KEEL_BUFFERS];
   REQUIRE(keel_test(request, &done, sizes) == KEEL_OK && (!done || sizes[0] == SIZE));
   return done;
 }
 
 static void prepare_net(enum keel_kind kind, bool software) {
   net = (struct keel_net){.head = {.software = software, .biased = keel_may_bias && !software, .ncqs = !software, .cqs = {&cq}},
-                          .rings = software ? NULL : &rings, .kind = kind, .max_width = KEEL_GROUP, .max_size = SIZE,
+                          .rings = software ? NULL : &rings, .kind = kind, .max_width = KEEL_BUFFERS, .max_size = SIZE,
                           .nlanes = 1, .stripes = 1, .max_piece = SIZE, .lanes = {{.qp = &qp, .adaptive_above = SIZE}}};
   region.addr = (uintptr_t)buffer;
   for (int i = 0; i < KEEL_CREDITS; i++) add_free(&net.head, &net.messages[i].r);
-  for (int i = 0; i < KEEL_CREDITS + KEEL_GROUP; i++) rings.sizes[i] = SIZE;
+  for (int i = 0; i < KEEL_CREDITS + KEEL_BUFFERS; i++) rings.sizes[i] = SIZE;
   trial = (struct trial){.head = &net.head, .inspect = inspect_net, .report = report_net,
                          .post = kind == KEEL_SEND ? post_send_request : post_receive, .test = test_message};
 }

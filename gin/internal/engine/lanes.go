@@ -23,7 +23,7 @@ const (
 type Lanes struct {
 	Spec
 	engine    *Engine
-	transport Context
+	transport Transport
 	queue     *Queue // nil where NCCL is the caller
 
 	// mu is held for reading by those who are not the context's caller, which keeps the lanes open.
@@ -76,7 +76,7 @@ func (e *Engine) newLanes(ctx context.Context, indices, stride, trafficClass int
 	if err := l.setUp(ctx, stride); err != nil {
 		return nil, errs.Join(fmt.Errorf("creating a context: %w", err), l.Close())
 	}
-	l.undo.Do(l.Monitor.Track(l.flows))
+	l.undo.Do(l.Instance.Monitor.Track(l.flows))
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.indices += indices
@@ -151,8 +151,8 @@ func (l *Lanes) build(stride int) (err error) {
 	if err := e.Group.Err(); err != nil {
 		return err
 	}
-	config := datapath.ContextConfig{Team: e.team, Indices: l.Indices, Rank: l.Rank, Ranks: l.Ranks, Software: l.Fabric == nil}
-	if l.Data, err = datapath.NewContext(l.Ledger, l.Log, config); err != nil {
+	config := datapath.ContextConfig{Team: e.team, Indices: l.Indices, Rank: l.Rank, Ranks: l.Ranks, Software: l.Instance.Fabric == nil}
+	if l.Data, err = datapath.NewContext(l.Instance.Ledger, l.Instance.Log, config); err != nil {
 		return err
 	}
 	l.undo.Do(l.Data.Free)
@@ -163,7 +163,7 @@ func (l *Lanes) build(stride int) (err error) {
 	}
 	l.Data.Anchor().Name = func() string { return "one-sided traffic of " + e.Group.String() }
 	l.Data.Anchor().Record = l.recordError
-	if l.transport, err = e.Domain.NewContext(&l.Spec); err != nil {
+	if l.transport, err = e.Domain.NewTransport(&l.Spec); err != nil {
 		return err
 	}
 	l.undo.Push(l.transport.Close)

@@ -13,7 +13,7 @@ import (
 	"keel/internal/stat"
 )
 
-// Counting is a [Context] whose target sees the operations that it serves. An RDMA NIC serves them unseen.
+// Counting is a [Transport] whose target sees the operations that it serves. An RDMA NIC serves them unseen.
 type Counting interface {
 	// Served returns what a peer has put and got, and in how many operations. It takes no lock.
 	Served(peer int) (bytes, operations uint64)
@@ -90,9 +90,9 @@ func (l *Lanes) recordError(err error, met bool) {
 	}
 	for position := range l.Indices * l.Ranks {
 		if rank := position % l.Ranks; met && l.Data.Lanes[position].Failed() && errors.Is(l.Data.Cause(position), err) {
-			l.Journal.Record(failure(l.engine.Group.Process(rank), rank == l.Rank, l.Data.Anchor().Named(err)))
+			l.Instance.Journal.Record(failure(l.engine.Group.Process(rank), rank == l.Rank, l.Data.Anchor().Named(err)))
 			return
 		}
 	}
-	l.Journal.Record(failure(identity.Process{}, true, l.Data.Anchor().Named(err)))
+	l.Instance.Journal.Record(failure(identity.Process{}, true, l.Data.Anchor().Named(err)))
 }

@@ -15,11 +15,11 @@ type Domain interface {
 	// Expose readies a region for operations, and puts its keys in w and in own. Once withdraw
 	// has returned and the region is closed, no peer reaches the memory.
 	Expose(r *mem.Region, w *datapath.Window, own *datapath.Remote) (withdraw func(), err error)
-	// NewContext builds the local side of the lanes that have a peer.
-	NewContext(s *Spec) (Context, error)
+	// NewTransport builds the local side of the lanes that have a peer.
+	NewTransport(s *Spec) (Transport, error)
 }
 
-// Prover is a [Context] whose lanes take several rounds of Offer and Connect.
+// Prover is a [Transport] whose lanes take several rounds of Offer and Connect.
 type Prover interface {
 	// Prove ends each round. It reports whether all lanes work at this end.
 	Prove(ctx context.Context) (settled bool, err error)
@@ -27,8 +27,8 @@ type Prover interface {
 	Start()
 }
 
-// Context is a transport's part of a context. Its constructor sets the anchor's Handler or OnFault.
-type Context interface {
+// Transport carries one context's lanes, on verbs or on TCP. Its constructor sets the anchor's Handler or OnFault.
+type Transport interface {
 	// Offer returns what a peer needs in order to connect.
 	Offer(peer int) wire.Message
 	// Connect takes a peer's offer.
@@ -44,13 +44,13 @@ type Context interface {
 	Close() error
 }
 
-// Recovering is a [Context] whose lanes outlive their paths.
+// Recovering is a [Transport] whose lanes outlive their paths.
 type Recovering interface {
 	// Recovery returns the state of the way to a peer in the words of keel stat, and how often it has been replaced.
 	Recovery(peer int) (state string, recoveries uint64)
 }
 
-// Server is a [Context] in which this rank's CPU applies its peers' operations. Goroutines do
+// Server is a [Transport] in which this rank's CPU applies its peers' operations. Goroutines do
 // that by themselves. But waking one costs more than a small message, so a call that waits does it too.
 // Any goroutine may call these, until the context is closed.
 type Server interface {
@@ -63,7 +63,7 @@ type Server interface {
 
 // Spec describes a context.
 type Spec struct {
-	*core.Instance
+	Instance             *core.Instance
 	Device               *core.Device
 	Data                 *datapath.Context
 	Rank, Ranks, Indices int

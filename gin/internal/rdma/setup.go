@@ -64,12 +64,12 @@ type attempt struct {
 	search          *path.Search // a leader's, from its first failure on
 }
 
-func (c *Context) buildAtHome() error {
-	c.setUp = &setUp{attempts: make([]attempt, c.FlushLane(0)), unresolved: map[neighbour]error{}}
-	ports := path.Survey(c.Device.NICs, nil)
-	for position := range c.dataLanes {
-		c.lanes[position].peer = position % c.Ranks
-		if err := c.build(context.Background(), position, ports[c.homeOf(position)]); err != nil {
+func (tr *Transport) buildAtHome() error {
+	tr.setUp = &setUp{attempts: make([]attempt, tr.spec.FlushLane(0)), unresolved: map[neighbour]error{}}
+	ports := path.Survey(tr.spec.Device.NICs, nil)
+	for position := range tr.dataLanes {
+		tr.lanes[position].peer = position % tr.spec.Ranks
+		if err := tr.build(context.Background(), position, ports[tr.homeOf(position)]); err != nil {
 			return err
 		}
 	}
@@ -90,66 +90,66 @@ func (a *attempt) note(err error, reached stage) error {
 }
 
 // build makes this end of a lane on a port.
-func (c *Context) build(ctx context.Context, position int, port path.Port) error {
-	a := &c.setUp.attempts[position]
+func (tr *Transport) build(ctx context.Context, position int, port path.Port) error {
+	a := &tr.setUp.attempts[position]
 	a.fresh = true
 	a.onSpare = !port.Member
-	c.lanes[position].near = laneEnd{Port: port}
+	tr.lanes[position].near = laneEnd{Port: port}
 	if port.Failure.Kind != path.NoFailure {
 		return a.note(port.Failure, built)
 	}
-	acquire := func() error { return c.acquire(ctx, position, port) }
+	acquire := func() error { return tr.acquire(ctx, position, port) }
 	if a.onSpare {
 		return a.note(acquire(), built)
 	}
-	return a.note(c.Fabric.WithRecall(acquire), built)
+	return a.note(tr.spec.Instance.Fabric.WithRecall(acquire), built)
 }
 
 // acquire gives a lane its queue pair, and with the first on a NIC that member's queue.
-func (c *Context) acquire(ctx context.Context, position int, port path.Port) error {
-	member, err := c.memberOn(ctx, c.Fabric.Ports[port.NIC])
+func (tr *Transport) acquire(ctx context.Context, position int, port path.Port) error {
+	member, err := tr.memberOn(ctx, tr.spec.Instance.Fabric.Ports[port.NIC])
 	if err != nil {
 		return err
 	}
-	if err := c.newQP(ctx, position, member, port); err != nil {
-		return errs.Join(err, c.closeIfIdle(member))
+	if err := tr.newQP(ctx, position, member, port); err != nil {
+		return errs.Join(err, tr.closeIfIdle(member))
 	}
-	c.members[member].lanes++
+	tr.members[member].lanes++
 	return nil
 }
 
-func (c *Context) ports() []path.Port {
-	if c.setUp.survey == nil {
-		spares := slices.DeleteFunc(c.domain.spares(), func(nic *fabric.NIC) bool { return nic.Device.MaxWRs < c.depth })
-		c.setUp.survey = path.Survey(c.Device.NICs, spares)
+func (tr *Transport) ports() []path.Port {
+	if tr.setUp.survey == nil {
+		spares := slices.DeleteFunc(tr.domain.spares(), func(nic *fabric.NIC) bool { return nic.Device.MaxWRs < tr.depth })
+		tr.setUp.survey = path.Survey(tr.spec.Device.NICs, spares)
 		// NCCL registers GPU memory only after it has created the context.
 		for i, spare := range spares {
-			c.setUp.survey[len(c.Device.NICs)+i].LastResort = (c.Device.PeerMemory || c.Device.DMABuf) && c.domain.checkGPU(spare) != nil
+			tr.setUp.survey[len(tr.spec.Device.NICs)+i].LastResort = (tr.spec.Device.PeerMemory || tr.spec.Device.DMABuf) && tr.domain.checkGPU(spare) != nil
 		}
 	}
-	return c.setUp.survey
+	return tr.setUp.survey
 }
 
-// Offer implements [engine.Context].
-func (c *Context) Offer(peer int) wire.Message {
-	o := &offer{Lanes: make([]laneReport, c.Indices)}
+// Offer implements [engine.Transport].
+func (tr *Transport) Offer(peer int) wire.Message {
+	o := &offer{Lanes: make([]laneReport, tr.spec.Indices)}
 	for index := range o.Lanes {
-		position := c.Position(index, peer)
-		a, ln := &c.setUp.attempts[position], &c.lanes[position]
+		position := tr.spec.Position(index, peer)
+		a, ln := &tr.setUp.attempts[position], &tr.lanes[position]
 		o.Lanes[index] = laneReport{Stage: a.stage, Failure: path.FailureOf(a.err), Fresh: a.fresh, End: ln.near, Wanted: a.candidate.Remote.NIC}
 		if ln.qp != nil {
 			o.Lanes[index].ECE = ln.qp.Local.ECE
 		}
 		if a.stage == idle {
-			o.Ports = c.ports()
+			o.Ports = tr.ports()
 		}
 	}
 	return o
 }
 
-// Connect implements [engine.Context].
-func (c *Context) Connect(ctx context.Context, peer int, b []byte) error {
-	o := offer{Lanes: make([]laneReport, c.Indices)}
+// Connect implements [engine.Transport].
+func (tr *Transport) Connect(ctx context.Context, peer int, b []byte) error {
+	o := offer{Lanes: make([]laneReport, tr.spec.Indices)}
 	if err := wire.Decode(b, &o); err != nil {
 		return errs.Remote.Errorf("its offer is damaged: %w", err)
 	}
@@ -157,7 +157,7 @@ func (c *Context) Connect(ctx context.Context, peer int, b []byte) error {
 		if theirs.End.Member >= datapath.MaxNICs {
 			return errs.Remote.Errorf("its offer names member %d", theirs.End.Member)
 		}
-		if err := c.advance(ctx, c.Position(index, peer), theirs, o.Ports); err != nil {
+		if err := tr.advance(ctx, tr.spec.Position(index, peer), theirs, o.Ports); err != nil {
 			return err
 		}
 	}
@@ -165,9 +165,9 @@ func (c *Context) Connect(ctx context.Context, peer int, b []byte) error {
 }
 
 // advance takes a lane one step further, given the peer's report and survey. A lane to this rank hears its own.
-func (c *Context) advance(ctx context.Context, position int, theirs laneReport, ports []path.Port) error {
-	a, ln := &c.setUp.attempts[position], &c.lanes[position]
-	first, leads := c.setUp.round == 0, c.Rank <= ln.peer
+func (tr *Transport) advance(ctx context.Context, position int, theirs laneReport, ports []path.Port) error {
+	a, ln := &tr.setUp.attempts[position], &tr.lanes[position]
+	first, leads := tr.setUp.round == 0, tr.spec.Rank <= ln.peer
 	a.fresh = false
 	if theirs.Fresh {
 		ln.far = theirs.End
@@ -179,18 +179,18 @@ func (c *Context) advance(ctx context.Context, position int, theirs laneReport, 
 	}
 	switch {
 	case a.err != nil || theirs.Failure.Kind != path.NoFailure:
-		return c.retreat(position, theirs.Failure)
+		return tr.retreat(position, theirs.Failure)
 	case a.stage == idle && leads:
-		return c.tryNext(ctx, position, ports)
+		return tr.tryNext(ctx, position, ports)
 	case a.stage == idle && theirs.Stage == built:
-		return c.follow(ctx, position, theirs.Wanted)
+		return tr.follow(ctx, position, theirs.Wanted)
 	case a.stage == built:
-		if first && ln.peer != c.Rank {
-			a.err = path.Obstacle(c.Instance, a.home)
+		if first && ln.peer != tr.spec.Rank {
+			a.err = path.Obstacle(tr.spec.Instance, a.home)
 		}
 		agreed := theirs.Stage == connected || theirs.Stage == built && theirs.ECE == ln.qp.Local.ECE
 		if a.err == nil && (agreed || !leads) {
-			return c.connect(ctx, position)
+			return tr.connect(ctx, position)
 		}
 	case a.stage == connected:
 		a.provable = theirs.Stage >= connected
@@ -199,9 +199,9 @@ func (c *Context) advance(ctx context.Context, position int, theirs laneReport, 
 }
 
 // retreat makes a lane idle, after a failure here or at the peer.
-func (c *Context) retreat(position int, theirs path.Failure) error {
-	a, ln := &c.setUp.attempts[position], &c.lanes[position]
-	if theirs.Kind == path.Unresolved && a.err == nil && ln.qp != nil && c.setUp.round > 1 {
+func (tr *Transport) retreat(position int, theirs path.Failure) error {
+	a, ln := &tr.setUp.attempts[position], &tr.lanes[position]
+	if theirs.Kind == path.Unresolved && a.err == nil && ln.qp != nil && tr.setUp.round > 1 {
 		ln.qp.NIC.NoteUnresolved(ln.far.Port.Address)
 	}
 	err := cmp.Or(a.err, theirs.AtPeer())
@@ -211,79 +211,79 @@ func (c *Context) retreat(position int, theirs path.Failure) error {
 	a.cause = cmp.Or(a.cause, err)
 	a.stage = idle
 	a.err = nil
-	if c.Rank <= ln.peer {
+	if tr.spec.Rank <= ln.peer {
 		if a.search == nil {
-			a.search = path.NewSearch(c.Instance)
+			a.search = path.NewSearch(tr.spec.Instance)
 		}
 		a.search.Failed(a.candidate, err)
 	}
-	return c.closeLane(position)
+	return tr.closeLane(position)
 }
 
 // tryNext builds a leader's end on the next candidate, if it is time for one.
-func (c *Context) tryNext(ctx context.Context, position int, theirs []path.Port) error {
-	a := &c.setUp.attempts[position]
-	loops := c.lanes[position].peer == c.Rank
+func (tr *Transport) tryNext(ctx context.Context, position int, theirs []path.Port) error {
+	a := &tr.setUp.attempts[position]
+	loops := tr.lanes[position].peer == tr.spec.Rank
 	for {
-		next, found, err := a.search.Next(a.home, c.ports(), theirs)
+		next, found, err := a.search.Next(a.home, tr.ports(), theirs)
 		if !found {
-			c.setUp.waits = true
+			tr.setUp.waits = true
 			return err
 		}
 		// A lane to this rank is one queue pair.
 		if !loops || next.Local.NIC == next.Remote.NIC {
 			a.candidate = next
-			return c.build(ctx, position, next.Local)
+			return tr.build(ctx, position, next.Local)
 		}
 	}
 }
 
 // follow builds and connects the end that a leader has asked for.
-func (c *Context) follow(ctx context.Context, position int, wanted uint8) error {
-	a := &c.setUp.attempts[position]
-	i := slices.IndexFunc(c.ports(), func(p path.Port) bool { return p.NIC == wanted })
+func (tr *Transport) follow(ctx context.Context, position int, wanted uint8) error {
+	a := &tr.setUp.attempts[position]
+	i := slices.IndexFunc(tr.ports(), func(p path.Port) bool { return p.NIC == wanted })
 	if i < 0 {
 		return a.note(errNoKeys, built)
 	}
-	if err := c.build(ctx, position, c.ports()[i]); err != nil || a.err != nil {
+	if err := tr.build(ctx, position, tr.ports()[i]); err != nil || a.err != nil {
 		return err
 	}
-	return c.connect(ctx, position)
+	return tr.connect(ctx, position)
 }
 
-func (c *Context) connect(ctx context.Context, position int) error {
-	a, ln := &c.setUp.attempts[position], &c.lanes[position]
+func (tr *Transport) connect(ctx context.Context, position int) error {
+	a, ln := &tr.setUp.attempts[position], &tr.lanes[position]
 	near, far := fabric.Agree(ln.near.Port.Address, ln.far.Port.Address)
 	if err := fabric.Compatible(near, far); err != nil {
 		return err
 	}
-	tc := c.Settings.IB.OneSidedTC
+	tc := tr.spec.Instance.Settings.IB.OneSidedTC
 	if tc == settings.Unset {
-		tc = c.Settings.IB.TC
+		tc = tr.spec.Instance.Settings.IB.TC
 	}
 	to := neighbour{nic: ln.qp.NIC, gid: far.GID.Raw}
-	err := c.setUp.unresolved[to]
+	err := tr.setUp.unresolved[to]
 	switch {
 	case err != nil:
-	case ln.peer == c.Rank:
+	case ln.peer == tr.spec.Rank:
 		err = ln.qp.Loop(ctx, near)
 	default:
-		err = ln.qp.Connect(ctx, near, far, ln.far.Endpoint, c.Fabric.ClassFor(tc, c.TrafficClass))
+		err = ln.qp.Connect(ctx, near, far, ln.far.Endpoint, tr.spec.Instance.Fabric.ClassFor(tc, tr.spec.TrafficClass))
 	}
 	if fabric.IsUnresolved(err) {
-		c.setUp.unresolved[to] = err
+		tr.setUp.unresolved[to] = err
 	}
 	return a.note(err, connected)
 }
 
 // Prove implements [engine.Prover].
-func (c *Context) Prove(ctx context.Context) (settled bool, err error) {
-	s := c.setUp
-	if err := c.proveLanes(ctx); err != nil {
+func (tr *Transport) Prove(ctx context.Context) (settled bool, err error) {
+	s := tr.setUp
+	if err := tr.proveLanes(ctx); err != nil {
 		return false, err
 	}
-	if c.allProven() && c.flushes {
-		if err := c.addFlushLanes(ctx); err != nil {
+	if tr.allProven() && tr.flushes {
+		if err := tr.addFlushLanes(ctx); err != nil {
 			return false, err
 		}
 	}
@@ -294,12 +294,12 @@ func (c *Context) Prove(ctx context.Context) (settled bool, err error) {
 	s.survey = nil
 	s.waits = false
 	clear(s.unresolved)
-	return c.allProven(), err
+	return tr.allProven(), err
 }
 
-func (c *Context) allProven() bool {
-	for position := range c.dataLanes {
-		if a := &c.setUp.attempts[position]; a.stage != proven || a.err != nil {
+func (tr *Transport) allProven() bool {
+	for position := range tr.dataLanes {
+		if a := &tr.setUp.attempts[position]; a.stage != proven || a.err != nil {
 			return false
 		}
 	}
@@ -307,64 +307,64 @@ func (c *Context) allProven() bool {
 }
 
 // proveLanes runs the proofs of all lanes whose ends are connected, side by side.
-func (c *Context) proveLanes(ctx context.Context) error {
+func (tr *Transport) proveLanes(ctx context.Context) error {
 	provers := map[int]*path.Prover{}
 	proofs := map[int]*path.Proof{}
-	for position := range c.dataLanes {
-		a, ln := &c.setUp.attempts[position], &c.lanes[position]
+	for position := range tr.dataLanes {
+		a, ln := &tr.setUp.attempts[position], &tr.lanes[position]
 		if !a.provable {
 			continue
 		}
 		a.provable = false
-		m := c.members[ln.member()]
+		m := tr.members[ln.member()]
 		if provers[ln.member()] == nil {
 			provers[ln.member()] = &path.Prover{CQ: m.cq}
 		}
-		scratch := path.Target{Addr: c.scratch, Key: m.scratch.LKey}
+		scratch := path.Target{Addr: tr.scratch, Key: m.scratch.LKey}
 		proofs[position] = provers[ln.member()].Add(path.Lane{QP: ln.qp, Scratch: scratch, PeerScratch: ln.far.Scratch, MaxMessage: ln.maxMessage()})
 	}
 	if len(proofs) == 0 {
 		return nil
 	}
-	if err := c.await(ctx, provers); err != nil {
+	if err := tr.await(ctx, provers); err != nil {
 		return err
 	}
 	for position, proof := range proofs {
-		a := &c.setUp.attempts[position]
+		a := &tr.setUp.attempts[position]
 		if proof.Passed() {
 			a.stage = proven
 		} else if a.err == nil {
-			a.err = proof.Err(c.lanes[position].String(), true)
+			a.err = proof.Err(tr.lanes[position].String(), true)
 		}
 	}
 	return nil
 }
 
 // await steps the provers of some members until they have finished, or none of their proofs ends any more.
-func (c *Context) await(ctx context.Context, provers map[int]*path.Prover) error {
-	patience := path.ProofTime(c.setUp.trials)
-	c.setUp.trials++
+func (tr *Transport) await(ctx context.Context, provers map[int]*path.Prover) error {
+	patience := path.ProofTime(tr.setUp.trials)
+	tr.setUp.trials++
 	var unchanged clock.Unchanged[int]
 	return task.Poll(ctx, func() (bool, error) {
 		left := 0
 		for member, prover := range provers {
 			if err := prover.Step(); err != nil {
 				delete(provers, member)
-				return false, c.failMember(member, err)
+				return false, tr.failMember(member, err)
 			}
 			left += prover.Left()
 		}
-		return left == 0 || unchanged.Observe(left) > patience, c.GroupErr()
+		return left == 0 || unchanged.Observe(left) > patience, tr.spec.GroupErr()
 	})
 }
 
 // failMember has the lanes of a member look for another, unless err is a fault of this host.
-func (c *Context) failMember(member int, err error) error {
-	for position := range c.dataLanes {
-		if ln := &c.lanes[position]; ln.qp == nil || ln.member() != member {
+func (tr *Transport) failMember(member int, err error) error {
+	for position := range tr.dataLanes {
+		if ln := &tr.lanes[position]; ln.qp == nil || ln.member() != member {
 			continue
 		}
-		if err := c.setUp.attempts[position].note(err, idle); err != nil {
+		if err := tr.setUp.attempts[position].note(err, idle); err != nil {
 			return err
 		}
 	}
@@ -372,36 +372,36 @@ func (c *Context) failMember(member int, err error) error {
 }
 
 // addFlushLanes gives each member a queue pair by which it reads this host's memory.
-func (c *Context) addFlushLanes(ctx context.Context) error {
-	for member, m := range c.members {
-		position := c.FlushLane(member)
-		ln := &c.lanes[position]
+func (tr *Transport) addFlushLanes(ctx context.Context) error {
+	for member, m := range tr.members {
+		position := tr.spec.FlushLane(member)
+		ln := &tr.lanes[position]
 		if m == nil || ln.qp != nil {
 			continue
 		}
 		address, err := m.nic.Address()
 		if err == nil {
-			err = c.Fabric.WithRecall(func() error { return c.newQP(ctx, position, member, path.Port{Address: address}) })
+			err = tr.spec.Instance.Fabric.WithRecall(func() error { return tr.newQP(ctx, position, member, path.Port{Address: address}) })
 		}
 		if err == nil {
 			err = ln.qp.Loop(ctx, address)
 		}
 		if err != nil {
-			return c.failMember(member, errs.Join(err, c.closeQP(position)))
+			return tr.failMember(member, errs.Join(err, tr.closeQP(position)))
 		}
-		ln.peer = c.Rank
+		ln.peer = tr.spec.Rank
 		ln.far = ln.near
 	}
 	return nil
 }
 
 // announceDetours logs one line if some lanes are not at home.
-func (c *Context) announceDetours() {
+func (tr *Transport) announceDetours() {
 	var example string
 	detours, mixed := 0, false
-	for position := range c.dataLanes {
-		a, ln := &c.setUp.attempts[position], &c.lanes[position]
-		mixed = mixed || ln.member() != c.lanes[c.Position(position/c.Ranks, c.Rank)].member()
+	for position := range tr.dataLanes {
+		a, ln := &tr.setUp.attempts[position], &tr.lanes[position]
+		mixed = mixed || ln.member() != tr.lanes[tr.spec.Position(position/tr.spec.Ranks, tr.spec.Rank)].member()
 		if a.home.Is(path.Candidate{Local: ln.near.Port, Remote: ln.far.Port}) {
 			continue
 		}
@@ -414,5 +414,5 @@ func (c *Context) announceDetours() {
 	if mixed {
 		example += "; signals now arrive through more than one NIC, so no two ranks may add to the same word at once unless the NICs use PCIe atomics"
 	}
-	c.Log.Warnf("%s: %d lanes are on other NICs for good, using %s", c.Data.Anchor().Name(), detours, example)
+	tr.spec.Instance.Log.Warnf("%s: %d lanes are on other NICs for good, using %s", tr.spec.Data.Anchor().Name(), detours, example)
 }

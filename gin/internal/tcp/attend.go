@@ -43,9 +43,9 @@ func (a *attendance) add(t *target) {
 }
 
 // Serve applies what has arrived for this rank, and reports whether there was anything. It does not
-// wait, and needs no owner word. From then on operations may wait for the next Serve or [Context.Leave].
-func (c *Context) Serve() (moved bool) {
-	a := &c.attendance
+// wait, and needs no owner word. From then on operations may wait for the next Serve or [Transport.Leave].
+func (tr *Transport) Serve() (moved bool) {
+	a := &tr.attendance
 	if !a.mu.TryLock() {
 		return false
 	}
@@ -72,10 +72,10 @@ func (c *Context) Serve() (moved bool) {
 	return moved
 }
 
-// Leave gives the streams back to their goroutines. Whoever has called [Context.Serve] calls it
+// Leave gives the streams back to their goroutines. Whoever has called [Transport.Serve] calls it
 // before it sleeps, and before it returns to code that may make no further call.
-func (c *Context) Leave() {
-	a := &c.attendance
+func (tr *Transport) Leave() {
+	a := &tr.attendance
 	if !a.muting.Load() {
 		return
 	}

@@ -39,11 +39,11 @@ type eagerPuts struct {
 }
 
 // idle reports whether the target owes no reply.
-func (l *link) idle() bool { return l.queue.empty() && l.unconfirmed == 0 }
+func (l *originLink) idle() bool { return l.queue.empty() && l.unconfirmed == 0 }
 
 // markEager is for a request that is about to join the batch. A lane finishes
 // in order, so one that is behind an ordinary operation waits for its reply too.
-func (l *link) markEager(r *request) {
+func (l *originLink) markEager(r *request) {
 	inEagerWindows := r.signals != 0 && r.signalKey&eagerKey != 0 && (r.size == 0 || r.key&eagerKey != 0)
 	if r.kind == datapath.Put && inEagerWindows && l.queue.written == l.leaving {
 		r.eager = 1
@@ -52,48 +52,48 @@ func (l *link) markEager(r *request) {
 }
 
 // finishEager finishes the eager puts that the stream has taken whole.
-func (c *Context) finishEager(l *link) {
+func (tr *Transport) finishEager(l *originLink) {
 	for l.leaving > 0 && l.answer(1) {
 		if l.queue.oldest.Size() >= stream.LeastLoan {
 			l.stream.ReclaimAll()
 		}
 		l.leaving--
 		l.unconfirmed++
-		c.finish(l, 1)
+		tr.finish(l, 1)
 	}
 }
 
 // confirmLater has a goroutine read the replies, since the origin may make no further call.
-func (c *Context) confirmLater(l *link) {
+func (tr *Transport) confirmLater(l *originLink) {
 	if l.confirming {
 		return
 	}
 	l.confirming = true
-	c.tasks.Go(func() {
-		if task.Sleep(c.ctx, clock.OnBeat(confirmPause)) != nil {
+	tr.tasks.Go(func() {
+		if task.Sleep(tr.ctx, clock.OnBeat(confirmPause)) != nil {
 			return
 		}
-		c.Locked(func() {
+		tr.spec.Locked(func() {
 			l.confirming = false
-			c.drive(l, true)
+			tr.drive(l, true)
 		})
 	})
 }
 
 // awaitConfirmations is for Close. A socket that is closed before its replies have been read is
 // reset, and drops what it has not delivered.
-func (c *Context) awaitConfirmations() {
+func (tr *Transport) awaitConfirmations() {
 	ctx, cancel := context.WithTimeout(context.Background(), linger)
 	defer cancel()
-	for _, l := range c.links {
+	for _, l := range tr.links {
 		if l == nil {
 			continue
 		}
 		_ = task.Poll(ctx, func() (done bool, err error) { // a peer that is late or gone is no error of Close
-			c.Data.Lock()
-			defer c.Data.Unlock()
+			tr.spec.Data.Lock()
+			defer tr.spec.Data.Unlock()
 			if l.unconfirmed > 0 {
-				err = c.read(l)
+				err = tr.read(l)
 			}
 			return l.unconfirmed == 0, err
 		})

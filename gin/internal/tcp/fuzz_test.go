@@ -59,14 +59,14 @@ func newBench(f *testing.F) *bench {
 }
 
 // newContext returns that of a lone rank, which the test closes.
-func (b *bench) newContext(t *testing.T, d *Domain) *Context {
+func (b *bench) newContext(t *testing.T, d *Domain) *Transport {
 	data, err := datapath.NewContext(nil, nil, datapath.ContextConfig{Indices: 1, Ranks: 1, Software: true})
 	must(t, err)
 	t.Cleanup(data.Free)
 	data.Lanes[0].Connect()
-	c, err := d.NewContext(&engine.Spec{Instance: b.Instance, Device: b.Devices()[0], Data: data, Ranks: 1, Indices: 1})
+	c, err := d.NewTransport(&engine.Spec{Instance: b.Instance, Device: b.Devices()[0], Data: data, Ranks: 1, Indices: 1})
 	must(t, err)
-	return c.(*Context)
+	return c.(*Transport)
 }
 
 // recite writes data, says no more, and waits for the other end to close.
@@ -162,7 +162,7 @@ func FuzzReplies(f *testing.F) {
 		defer cancel()
 		c := b.newContext(t, new(Domain))
 		defer c.Close()
-		g := c.Data
+		g := c.spec.Data
 		must(t, c.Connect(ctx, 0, wire.Encode(b.serve(t, data))))
 		var ops []*datapath.Op
 		for _, kind := range []datapath.Kind{datapath.Put, datapath.Get, datapath.Put} {

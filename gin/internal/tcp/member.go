@@ -31,26 +31,26 @@ type member struct {
 }
 
 // openRails dials in the background the members that have no stream.
-func (c *Context) openRails(l *link) {
+func (tr *Transport) openRails(l *originLink) {
 	for _, m := range l.members {
 		if m.stream != nil || m.dialling || time.Now().Before(m.retryAt) {
 			continue
 		}
 		m.dialling = true
 		l.dials++
-		config, label, main := c.streamConfig(l), c.label(l.dials), l.stream
-		c.tasks.Go(func() {
-			extra, err := m.route.DialExtra(c.ctx, config, label, main)
-			if err != nil && c.ctx.Err() == nil && main.Err() == nil {
+		config, label, main := tr.streamConfig(l), tr.label(l.dials), l.stream
+		tr.tasks.Go(func() {
+			extra, err := m.route.DialExtra(tr.ctx, config, label, main)
+			if err != nil && tr.ctx.Err() == nil && main.Err() == nil {
 				m.route.WarnUnused(config.Name(), err)
 			}
-			c.Locked(func() { c.addRail(l, m, extra) })
+			tr.spec.Locked(func() { tr.addRail(l, m, extra) })
 		})
 	}
 }
 
 // addRail ends a member's dial, which has failed if extra is nil.
-func (c *Context) addRail(l *link, m *member, extra *stream.Stream) {
+func (tr *Transport) addRail(l *originLink, m *member, extra *stream.Stream) {
 	m.dialling = false
 	switch {
 	case extra == nil:
@@ -62,7 +62,7 @@ func (c *Context) addRail(l *link, m *member, extra *stream.Stream) {
 		return
 	case len(l.rails) == 0:
 		l.rails = []*rail{{stream: l.stream}}
-		c.tasks.Go(func() { c.reviewRails(l) })
+		tr.tasks.Go(func() { tr.reviewRails(l) })
 	}
 	extra.Mute(true) // no goroutine waits for a reply
 	m.stream, m.retry = extra, 0
@@ -71,10 +71,10 @@ func (c *Context) addRail(l *link, m *member, extra *stream.Stream) {
 }
 
 // reviewRails runs for as long as a link has further streams.
-func (c *Context) reviewRails(l *link) {
-	for over := false; !over && task.Sleep(c.ctx, clock.OnBeat(reviewPeriod)) == nil; {
+func (tr *Transport) reviewRails(l *originLink) {
+	for over := false; !over && task.Sleep(tr.ctx, clock.OnBeat(reviewPeriod)) == nil; {
 		overdrawn := stream.Overdrawn()
-		c.Locked(func() {
+		tr.spec.Locked(func() {
 			over = l.closed || l.op == nil && (overdrawn || time.Since(l.used) >= idleAfter)
 			if over {
 				l.closeRails()
@@ -84,7 +84,7 @@ func (c *Context) reviewRails(l *link) {
 }
 
 // closeRails needs a link that is striping nothing.
-func (l *link) closeRails() {
+func (l *originLink) closeRails() {
 	for _, m := range l.members {
 		if m.stream == nil {
 			continue

@@ -25,8 +25,8 @@ import (
 // replyStage is how much one read may take of the replies.
 const replyStage = 1 << 10
 
-// link is the way to one target, which all of a context's lanes to it share.
-type link struct {
+// originLink is the way to one target, which all of a context's lanes to it share.
+type originLink struct {
 	peer  int
 	offer *stream.Offer
 	// dialled is all its streams, for those who do not have the owner word. A list is never changed.
@@ -49,20 +49,22 @@ type link struct {
 }
 
 // streams returns those that have been dialled, the link's own first.
-func (l *link) streams() []*stream.Stream {
+func (l *originLink) streams() []*stream.Stream {
 	if list := l.dialled.Load(); list != nil {
 		return *list
 	}
 	return nil
 }
 
-// publish adds to [link.streams]. It needs the owner word.
-func (l *link) publish(s *stream.Stream) { l.dialled.Store(new(append(slices.Clone(l.streams()), s))) }
+// publish adds to [originLink.streams]. It needs the owner word.
+func (l *originLink) publish(s *stream.Stream) {
+	l.dialled.Store(new(append(slices.Clone(l.streams()), s)))
+}
 
 // awaitsReplies reports whether something that has been given to the stream has no reply yet.
-func (l *link) awaitsReplies() bool { return l.queue.written > 0 || l.unconfirmed > 0 }
+func (l *originLink) awaitsReplies() bool { return l.queue.written > 0 || l.unconfirmed > 0 }
 
-func (l *link) close() {
+func (l *originLink) close() {
 	l.closed = true
 	l.queue = queue{}
 	l.eagerPuts = eagerPuts{}
@@ -72,56 +74,56 @@ func (l *link) close() {
 }
 
 // Handle implements [datapath.Handler].
-func (c *Context) Handle(e datapath.Event) {
-	c.Data.Waiting(func(op *datapath.Op) {
-		l := c.links[op.Lane()%c.Ranks]
+func (tr *Transport) Handle(e datapath.Event) {
+	tr.spec.Data.Waiting(func(op *datapath.Op) {
+		l := tr.links[op.Lane()%tr.spec.Ranks]
 		l.queue.push(op)
 		if !l.listed {
 			l.listed = true
-			c.busy = append(c.busy, l)
+			tr.busy = append(tr.busy, l)
 		}
 	})
-	c.busy = slices.DeleteFunc(c.busy, func(l *link) bool {
-		c.drive(l, e == datapath.Poll)
+	tr.busy = slices.DeleteFunc(tr.busy, func(l *originLink) bool {
+		tr.drive(l, e == datapath.Poll)
 		l.listed = !l.queue.empty()
 		return !l.listed
 	})
 }
 
 // drive writes what the stream takes, and with read takes in the replies.
-func (c *Context) drive(l *link, read bool) {
+func (tr *Transport) drive(l *originLink, read bool) {
 	if l.idle() {
 		return
 	}
 	if l.stream == nil {
-		c.background(l, (*Context).dial)
+		tr.background(l, (*Transport).dial)
 		return
 	}
-	switch err := c.exchange(l, read); {
+	switch err := tr.exchange(l, read); {
 	case l.idle():
 	case err != nil:
-		c.fail(l, err)
+		tr.fail(l, err)
 	case l.op != nil:
-		c.background(l, (*Context).awaitPoll)
+		tr.background(l, (*Transport).awaitPoll)
 	case !l.stream.Out.Idle():
-		c.background(l, (*Context).awaitRoom)
+		tr.background(l, (*Transport).awaitRoom)
 	}
 	if l.unconfirmed > 0 {
-		c.confirmLater(l)
+		tr.confirmLater(l)
 	}
 }
 
-func (c *Context) exchange(l *link, read bool) error {
+func (tr *Transport) exchange(l *originLink, read bool) error {
 	for {
 		if l.op != nil && !l.awaitsReplies() {
-			if done, err := c.stripe(l); !done {
+			if done, err := tr.stripe(l); !done {
 				return err
 			}
 		}
-		err := c.write(l)
+		err := tr.write(l)
 		// A target that has left may have acknowledged everything that mattered first.
 		if err == nil && (read || l.op != nil || l.unconfirmed >= mostUnconfirmed) || err != nil && !sock.Local(err) {
-			err = cmp.Or(c.read(l), err)
+			err = cmp.Or(tr.read(l), err)
 		}
 		if err != nil || l.op == nil || l.awaitsReplies() {
 			return err
@@ -131,51 +133,51 @@ func (c *Context) exchange(l *link, read bool) error {
 
 // background has a goroutine wait, unless one does, and then drive the link. Like
 // a NIC, it moves data whether or not the origin makes another call.
-func (c *Context) background(l *link, wait func(*Context, *link) error) {
+func (tr *Transport) background(l *originLink, wait func(*Transport, *originLink) error) {
 	if l.waiting {
 		return
 	}
 	l.waiting = true
-	c.tasks.Go(func() {
-		err := wait(c, l)
-		c.Locked(func() {
+	tr.tasks.Go(func() {
+		err := wait(tr, l)
+		tr.spec.Locked(func() {
 			l.waiting = false
 			if err != nil {
-				c.fail(l, err)
+				tr.fail(l, err)
 			} else {
-				c.drive(l, false)
+				tr.drive(l, false)
 			}
 		})
 	})
 }
 
 // awaitRoom leaves the stream's error for the next write to find.
-func (c *Context) awaitRoom(l *link) error {
+func (tr *Transport) awaitRoom(l *originLink) error {
 	_ = l.streams()[0].AwaitRoom()
 	return nil
 }
 
-func (c *Context) streamConfig(l *link) stream.Config {
+func (tr *Transport) streamConfig(l *originLink) stream.Config {
 	return stream.Config{
-		Name:     func() string { return fmt.Sprintf("%s to rank %d", c.Data.Anchor().Name(), l.peer) },
-		Tasks:    &c.tasks,
-		Changed:  func() { c.Locked(func() { c.drive(l, true) }) },
+		Name:     func() string { return fmt.Sprintf("%s to rank %d", tr.spec.Data.Anchor().Name(), l.peer) },
+		Tasks:    &tr.tasks,
+		Changed:  func() { tr.spec.Locked(func() { tr.drive(l, true) }) },
 		Answered: true,
 		Stage:    replyStage,
 	}
 }
 
 // label returns how a target knows one of this rank's streams. The link's own has the number 0.
-func (c *Context) label(number int) uint64 { return uint64(number*c.Ranks + c.Rank) }
+func (tr *Transport) label(number int) uint64 { return uint64(number*tr.spec.Ranks + tr.spec.Rank) }
 
-func (c *Context) dial(l *link) error {
-	routes := c.Streams.Routes(c.Device.Members, l.offer)
-	s, err := routes[0].Dial(c.ctx, c.streamConfig(l), c.label(0), c.Node.DialStream)
+func (tr *Transport) dial(l *originLink) error {
+	routes := tr.spec.Instance.Streams.Routes(tr.spec.Device.Members, l.offer)
+	s, err := routes[0].Dial(tr.ctx, tr.streamConfig(l), tr.label(0), tr.spec.Instance.Node.DialStream)
 	if err != nil {
 		return err
 	}
 	s.Mute(true) // no goroutine waits for a reply
-	c.Locked(func() {
+	tr.spec.Locked(func() {
 		l.stream = s
 		for _, route := range routes[1:] {
 			l.members = append(l.members, &member{route: route})
@@ -185,17 +187,17 @@ func (c *Context) dial(l *link) error {
 			l.close()
 		}
 	})
-	l.unwatch = c.Node.Watch(l.offer.Handle, c.witness(l))
+	l.unwatch = tr.spec.Instance.Node.Watch(l.offer.Handle, tr.witness(l))
 	return nil
 }
 
 // witness reports on a link's stream. The group knows only of its neighbours, and of
 // nothing while another address answers.
-func (c *Context) witness(l *link) peer.Witness {
+func (tr *Transport) witness(l *originLink) peer.Witness {
 	return peer.Witness{
 		Streams: func(streams []sock.Status) (_ []sock.Status, awaited bool) {
-			c.Data.Lock()
-			defer c.Data.Unlock()
+			tr.spec.Data.Lock()
+			defer tr.spec.Data.Unlock()
 			for _, s := range l.streams() {
 				status, ok := s.Status()
 				// An idle further stream is not needed, and the end of a stream that nobody needs is no news.
@@ -205,11 +207,11 @@ func (c *Context) witness(l *link) peer.Witness {
 			}
 			return streams, !l.idle()
 		},
-		Stranded: func(err error) { c.Locked(func() { c.fail(l, err) }) },
+		Stranded: func(err error) { tr.spec.Locked(func() { tr.fail(l, err) }) },
 	}
 }
 
-func (c *Context) fail(l *link, err error) {
+func (tr *Transport) fail(l *originLink, err error) {
 	to := l.offer.Handle.Addrs[0]
 	switch {
 	case errors.Is(err, stream.ErrRefused):
@@ -221,39 +223,39 @@ func (c *Context) fail(l *link, err error) {
 		err = errs.Remote.Errorf("the TCP stream to %s ended (%w); the rank has closed its context or died, see its log", to, err)
 	}
 	if l.unconfirmed > 0 {
-		_ = c.read(l) // the replies may have come before the failure
+		_ = tr.read(l) // the replies may have come before the failure
 	}
-	if l.unconfirmed > 0 && c.ctx.Err() == nil {
-		c.Lost(l.peer, err)
+	if l.unconfirmed > 0 && tr.ctx.Err() == nil {
+		tr.spec.Lost(l.peer, err)
 	}
-	c.halt(l, &engine.RankError{Rank: l.peer, Err: err}, false)
+	tr.halt(l, &engine.RankError{Rank: l.peer, Err: err}, false)
 }
 
-// Halt implements [engine.Context]. The other lanes to that peer go with the stream.
-func (c *Context) Halt(lane int, err error, harmless bool) {
-	c.Locked(func() {
-		if l := c.links[lane%c.Ranks]; l != nil {
-			c.halt(l, err, harmless)
+// Halt implements [engine.Transport]. The other lanes to that peer go with the stream.
+func (tr *Transport) Halt(lane int, err error, harmless bool) {
+	tr.spec.Locked(func() {
+		if l := tr.links[lane%tr.spec.Ranks]; l != nil {
+			tr.halt(l, err, harmless)
 		}
 	})
 }
 
 // halt needs the owner word.
-func (c *Context) halt(l *link, err error, harmless bool) {
+func (tr *Transport) halt(l *originLink, err error, harmless bool) {
 	if l.closed {
 		return
 	}
 	l.close()
-	for index := range c.Indices {
-		c.Data.FailLane(c.Position(index, l.peer), err, harmless)
+	for index := range tr.spec.Indices {
+		tr.spec.Data.FailLane(tr.spec.Position(index, l.peer), err, harmless)
 	}
-	c.tasks.Go(c.Data.Anchor().Announce)
+	tr.tasks.Go(tr.spec.Data.Anchor().Announce)
 }
 
-func (c *Context) write(l *link) error {
-	for out := &l.stream.Out; !out.Idle() || c.gather(l); {
+func (tr *Transport) write(l *originLink) error {
+	for out := &l.stream.Out; !out.Idle() || tr.gather(l); {
 		done, err := out.Flush()
-		c.finishEager(l)
+		tr.finishEager(l)
 		if !done {
 			return err
 		}
@@ -262,11 +264,11 @@ func (c *Context) write(l *link) error {
 }
 
 // gather makes a batch of the unwritten operations, and reports whether there is one.
-func (c *Context) gather(l *link) bool {
+func (tr *Transport) gather(l *originLink) bool {
 	out := &l.stream.Out
 	for op := l.queue.unwritten; op != nil && !out.Full() && !l.takes(op); op = l.queue.unwritten {
 		if len(l.members) > 0 && op.Size() >= leastStriped {
-			c.openRails(l)
+			tr.openRails(l)
 		}
 		r := requestOf(op)
 		l.markEager(&r)
@@ -296,13 +298,13 @@ func (r *request) payload(local cmem.Addr) sock.Span {
 }
 
 // read takes in the replies that have arrived.
-func (c *Context) read(l *link) error {
+func (tr *Transport) read(l *originLink) error {
 	for l.awaitsReplies() {
 		n, _, err := l.stream.In.Fill()
 		if n == 0 {
 			return err
 		}
-		if err := c.digest(l); err != nil {
+		if err := tr.digest(l); err != nil {
 			return err
 		}
 	}
@@ -310,7 +312,7 @@ func (c *Context) read(l *link) error {
 }
 
 // digest acts on what is staged.
-func (c *Context) digest(l *link) error {
+func (tr *Transport) digest(l *originLink) error {
 	in, q := &l.stream.In, &l.queue
 	for {
 		if l.getting {
@@ -318,7 +320,7 @@ func (c *Context) digest(l *link) error {
 				return nil
 			}
 			l.getting = false
-			c.retire(l, 1)
+			tr.retire(l, 1)
 		}
 		var r reply
 		if !in.Header(cmem.BytesOf(&r)) {
@@ -331,7 +333,7 @@ func (c *Context) digest(l *link) error {
 		}
 		switch {
 		case r.kind == replyDone && q.acknowledgeable(r.n) && l.answer(int(r.n)):
-			c.retire(l, int(r.n))
+			tr.retire(l, int(r.n))
 		case r.kind == replyData && l.unconfirmed == 0 && q.written > 0 && fetches(q.oldest) && r.n == q.oldest.Size() && l.answer(1):
 			in.Expect(localSpan(q.oldest))
 			l.getting = true
@@ -350,7 +352,7 @@ func errUnexpected(r reply) error {
 
 // answer moves past the requests of the oldest n operations. It reports false if the stream has
 // not taken all of those, so that no honest target can have applied them.
-func (l *link) answer(n int) bool {
+func (l *originLink) answer(n int) bool {
 	end := l.answered
 	for op := l.queue.oldest; n > 0; n-- {
 		end += stream.Position(requestSize)
@@ -367,18 +369,18 @@ func (l *link) answer(n int) bool {
 }
 
 // retire finishes operations that have had their reply.
-func (c *Context) retire(l *link, n int) {
+func (tr *Transport) retire(l *originLink, n int) {
 	if l.unconfirmed == 0 {
 		l.stream.Answer(l.answered)
 	}
-	c.finish(l, n)
+	tr.finish(l, n)
 }
 
 // finish takes operations off the queue before it finishes them, after which they are their caller's.
-func (c *Context) finish(l *link, n int) {
+func (tr *Transport) finish(l *originLink, n int) {
 	for n > 0 {
 		lane, run := l.queue.popRun(n)
-		c.Data.Retire(lane, run)
+		tr.spec.Data.Retire(lane, run)
 		n -= run
 	}
 }

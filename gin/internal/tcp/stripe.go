@@ -74,13 +74,13 @@ func (s *stripes) takes(op *datapath.Op) bool {
 	return s.op != nil
 }
 
-func (c *Context) awaitPoll(*link) error {
-	_ = task.Sleep(c.ctx, stripePoll) // a link that is closed has nothing left to drive
+func (tr *Transport) awaitPoll(*originLink) error {
+	_ = task.Sleep(tr.ctx, stripePoll) // a link that is closed has nothing left to drive
 	return nil
 }
 
 // stripe advances the striped operation, which must be the oldest, and reports whether that has finished.
-func (c *Context) stripe(l *link) (done bool, err error) {
+func (tr *Transport) stripe(l *originLink) (done bool, err error) {
 	for {
 		busy := false
 		for _, r := range l.rails {
@@ -101,10 +101,10 @@ func (c *Context) stripe(l *link) (done bool, err error) {
 			l.rails[0].begin(whole, 0)
 		default:
 			l.op, l.used = nil, time.Now()
-			c.openRails(l)
+			tr.openRails(l)
 			l.queue.write()
 			l.answered = l.stream.Out.Written()
-			c.retire(l, 1)
+			tr.retire(l, 1)
 			return true, nil
 		}
 	}

@@ -41,9 +41,9 @@ const (
 
 // target applies the operations of one stream.
 type target struct {
-	context *Context
-	origin  int
-	stream  *stream.Stream
+	transport *Transport
+	origin    int
+	stream    *stream.Stream
 	// active says that the context's attendance lists it, whose lock guards idleLooks.
 	active    atomic.Bool
 	idleLooks int
@@ -71,8 +71,8 @@ func (t *target) serve() error {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		if t.advance(math.MaxInt) {
-			t.context.attendance.add(t)
-			t.context.Wake.Raise()
+			t.transport.attendance.add(t)
+			t.transport.spec.Wake.Raise()
 		}
 		t.sendWithheld()
 		wasBlocked := blocked
@@ -186,7 +186,7 @@ func (t *target) begin() error {
 		}
 		t.acknowledge()
 		t.reply(reply{replyData, t.size}, sock.Span{Addr: t.at, Size: t.size})
-		t.context.served[t.origin].add(t.size, 1)
+		t.transport.served[t.origin].add(t.size, 1)
 		t.phase = sendingData
 		t.lent = t.lent || t.size >= stream.LeastLoan
 	case t.kind == datapath.Get, t.kind == datapath.Put:
@@ -221,11 +221,11 @@ func (t *target) land() {
 
 // guarded runs f if the operation's windows exist, and keeps them until it has returned.
 func (t *target) guarded(f func()) error {
-	d := t.context.domain
+	d := t.transport.domain
 	d.mu.RLock()
 	defer d.mu.RUnlock()
 	switch {
-	case t.context.shunned[t.origin]:
+	case t.transport.shunned[t.origin]:
 		return errShunned
 	case t.size > 0 && !d.allows(t.key, t.at, t.size, t.kind != datapath.Get):
 		return errRefused
@@ -239,7 +239,7 @@ func (t *target) guarded(f func()) error {
 func (t *target) acknowledge() {
 	if t.done > 0 {
 		t.reply(reply{replyDone, t.done}, sock.Span{})
-		t.context.served[t.origin].add(t.doneBytes, t.done)
+		t.transport.served[t.origin].add(t.doneBytes, t.done)
 		t.done, t.doneBytes = 0, 0
 		t.awaited = false
 	}
@@ -256,6 +256,6 @@ func (t *tally) add(bytes, operations uint64) {
 }
 
 // Served implements [engine.Counting].
-func (c *Context) Served(peer int) (bytes, operations uint64) {
-	return c.served[peer].bytes.Load(), c.served[peer].operations.Load()
+func (tr *Transport) Served(peer int) (bytes, operations uint64) {
+	return tr.served[peer].bytes.Load(), tr.served[peer].operations.Load()
 }

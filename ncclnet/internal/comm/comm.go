@@ -56,8 +56,8 @@ type Route struct {
 
 // Comm is what both ends and both transports have. Its creator closes it.
 type Comm struct {
-	*core.Instance
-	Device *core.Device
+	Instance *core.Instance
+	Device   *core.Device
 	// Kind is Send or Receive.
 	Kind    datapath.Kind
 	Data    *datapath.Net
@@ -99,9 +99,9 @@ func New(in *core.Instance, d *core.Device, kind datapath.Kind, ch *peer.Channel
 
 func (c *Comm) String() string {
 	if c.Kind == datapath.Send {
-		return fmt.Sprintf("sending from %s (%s) to %s", c.Node.Self(), c.Device.Name, c.Channel.Peer())
+		return fmt.Sprintf("sending from %s (%s) to %s", c.Instance.Node.Self(), c.Device.Name, c.Channel.Peer())
 	}
-	return fmt.Sprintf("receiving on %s (%s) from %s", c.Node.Self(), c.Device.Name, c.Channel.Peer())
+	return fmt.Sprintf("receiving on %s (%s) from %s", c.Instance.Node.Self(), c.Device.Name, c.Channel.Peer())
 }
 
 // Start runs the transport.
@@ -109,7 +109,7 @@ func (c *Comm) Start(t Transport) {
 	ctx, cancel := context.WithCancel(context.Background())
 	c.transport, c.cancel, c.Over = t, cancel, ctx.Done()
 	c.anchor.OnFail = cancel
-	c.untrack, c.unwatch = c.Monitor.Track(c.flows), c.Channel.Watch(t.Witness())
+	c.untrack, c.unwatch = c.Instance.Monitor.Track(c.flows), c.Channel.Watch(t.Witness())
 	c.Tasks.Go(func() {
 		defer c.wind(ctx)
 		defer task.Recover(c.Fail)
@@ -136,7 +136,7 @@ func (c *Comm) wind(ctx context.Context) {
 	}
 	e := c.Channel.Ended()
 	if e == nil || !e.Orderly {
-		c.Monitor.Errors.Inc()
+		c.Instance.Monitor.Errors.Inc()
 	}
 	// A peer that has left in good order concerns only a call that needs it.
 	if e != nil && !e.Orderly && (e.Notice != nil || e.Verdict != peer.Unknown) {
@@ -225,7 +225,7 @@ func (c *Comm) abort(err error) {
 
 // SetupContext bounds the wait for the peer's part in connecting.
 func (c *Comm) SetupContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	limit := c.Settings.SetupTimeout
+	limit := c.Instance.Settings.SetupTimeout
 	return task.Timeout(ctx, limit, errs.Remote.Errorf("the peer did not finish connecting within NCCL_KEEL_SETUP_TIMEOUT (%s); see whether it is paused or stuck", limit))
 }
 
@@ -272,6 +272,6 @@ func (c *Comm) Close() error {
 	for handle, region := range maps.Collect(c.Regions.All) {
 		err = errs.Join(err, c.release(handle, region))
 	}
-	c.Data.Free(c.Ledger)
+	c.Data.Free(c.Instance.Ledger)
 	return err
 }

@@ -64,7 +64,7 @@ func (c *Comm) causeOf(err error) journal.Cause {
 
 func (c *Comm) record(kind journal.Kind, cause journal.Cause, text string) {
 	route := c.Route.Load()
-	c.Journal.Record(journal.Event{
+	c.Instance.Journal.Record(journal.Event{
 		Kind: kind, Cause: cause, Peer: c.Channel.Peer().Identity(), NIC: route.NIC, PeerNIC: route.PeerNIC, Text: c.String() + ": " + text,
 	})
 }

@@ -19,7 +19,7 @@ func (c *Comm) Register(m verbs.Memory) (*datapath.Region, error) {
 	if handle, known := c.Regions.Retain(m); known {
 		return handle, nil
 	}
-	handle, err := c.Data.NewRegion(c.Ledger, m)
+	handle, err := c.Data.NewRegion(c.Instance.Ledger, m)
 	if err != nil {
 		return nil, err
 	}
@@ -27,7 +27,7 @@ func (c *Comm) Register(m verbs.Memory) (*datapath.Region, error) {
 	if c.Kind == datapath.Send {
 		access.Mode = mem.AsMapped
 	}
-	region := c.Memory.NewRegion(m, access)
+	region := c.Instance.Memory.NewRegion(m, access)
 	if err := c.transport.Register(handle, region); err != nil {
 		return nil, errs.Join(err, c.release(handle, region))
 	}
@@ -74,6 +74,6 @@ func (c *Comm) uses(handle *datapath.Region) bool {
 }
 
 func (c *Comm) release(handle *datapath.Region, region *mem.Region) error {
-	defer cmem.Free(c.Ledger, handle)
+	defer cmem.Free(c.Instance.Ledger, handle)
 	return region.Close()
 }

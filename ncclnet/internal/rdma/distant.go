@@ -18,14 +18,14 @@ import (
 )
 
 // isDistant reports whether a domain is that of a distant spare.
-func (l *link) isDistant(pd *verbs.PD) bool {
+func (l *verbsLink) isDistant(pd *verbs.PD) bool {
 	c := l.comm
-	i := slices.IndexFunc(c.Fabric.Ports, func(nic *fabric.NIC) bool { return nic.PD == pd })
-	return path.IsDistant(c.Device, c.Fabric.Ports[i])
+	i := slices.IndexFunc(c.Instance.Fabric.Ports, func(nic *fabric.NIC) bool { return nic.PD == pd })
+	return path.IsDistant(c.Device, c.Instance.Fabric.Ports[i])
 }
 
 // readNewRegions has the path in preparation read those that it has not read yet.
-func (l *link) readNewRegions(ctx context.Context, next path.Path) error {
+func (l *verbsLink) readNewRegions(ctx context.Context, next path.Path) error {
 	if !l.OnGPU() || !slices.ContainsFunc(next, func(p *path.Pair) bool { return l.isDistant(p.NIC.PD) }) {
 		return nil
 	}
@@ -49,7 +49,7 @@ func (l *link) readNewRegions(ctx context.Context, next path.Path) error {
 }
 
 // readDistantly has each distant NIC of a path read those of some regions that lie on a GPU.
-func (l *link) readDistantly(ctx context.Context, pairs path.Path, regions ...*mem.Region) error {
+func (l *verbsLink) readDistantly(ctx context.Context, pairs path.Path, regions ...*mem.Region) error {
 	regions = slices.DeleteFunc(slices.Clone(regions), func(r *mem.Region) bool { return !r.Memory().GPU || r.Memory().Size == 0 })
 	for _, p := range pairs {
 		if len(regions) == 0 || !l.isDistant(p.NIC.PD) {

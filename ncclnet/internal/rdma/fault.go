@@ -13,7 +13,7 @@ import (
 )
 
 // onFault takes what the data path cannot deal with.
-func (l *link) onFault(f datapath.Fault) {
+func (l *verbsLink) onFault(f datapath.Fault) {
 	switch f.Kind {
 	case datapath.BadCompletion:
 		l.badCompletion(f.Completion, f.CQ)
@@ -29,7 +29,7 @@ func (l *link) onFault(f datapath.Fault) {
 	}
 }
 
-func (l *link) badPost(f datapath.Fault) {
+func (l *verbsLink) badPost(f datapath.Fault) {
 	p, qp := l.path.Find(f.QP)
 	err := f.Refusal(p.Describe(qp.Number))
 	if (path.Path{p}).Explains(err) {
@@ -40,7 +40,7 @@ func (l *link) badPost(f datapath.Fault) {
 	l.Halt(true)
 }
 
-func (l *link) badCompletion(wc verbs.Completion, position int) {
+func (l *verbsLink) badCompletion(wc verbs.Completion, position int) {
 	if markers := l.data.Markers(); wc.ID == markers.ID() {
 		markers.Add(-1)
 		return
@@ -66,7 +66,7 @@ func (l *link) badCompletion(wc verbs.Completion, position int) {
 }
 
 // failure describes a failed work request from this end's records.
-func (l *link) failure(wc verbs.Completion, p *path.Pair) error {
+func (l *verbsLink) failure(wc verbs.Completion, p *path.Pair) error {
 	what, gpu := "a receive", false
 	switch send := l.data.SendOf(wc.ID); {
 	case p.IsLoopback(wc.QP):
@@ -84,7 +84,7 @@ func (l *link) failure(wc verbs.Completion, p *path.Pair) error {
 }
 
 // breakPath pauses the connection for its goroutine to find another path.
-func (l *link) breakPath(f path.Fault) {
+func (l *verbsLink) breakPath(f path.Fault) {
 	if f.Local && l.halted {
 		l.Halt(true)
 		return
@@ -102,7 +102,7 @@ func (l *link) breakPath(f path.Fault) {
 }
 
 // Break implements [path.Traffic].
-func (l *link) Break(f path.Fault) {
+func (l *verbsLink) Break(f path.Fault) {
 	l.comm.Locked(func() {
 		// A completion may know better what went wrong.
 		l.data.Poll()
@@ -111,7 +111,7 @@ func (l *link) Break(f path.Fault) {
 }
 
 // Fault implements [path.Traffic].
-func (l *link) Fault() path.Fault {
+func (l *verbsLink) Fault() path.Fault {
 	if !l.broken.Load() {
 		return path.Fault{}
 	}

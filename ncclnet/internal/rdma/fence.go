@@ -22,7 +22,7 @@ import (
 const drainTimeout = 500 * time.Millisecond
 
 // Halt implements [comm.Transport].
-func (l *link) Halt(flushes bool) {
+func (l *verbsLink) Halt(flushes bool) {
 	l.halted = true
 	l.data.Pause()
 	// No path will follow, so flushes that wait for one must fail.
@@ -33,15 +33,15 @@ func (l *link) Halt(flushes bool) {
 }
 
 // Stop implements [comm.Stopper].
-func (l *link) Stop() {
+func (l *verbsLink) Stop() {
 	if err := l.stop(); err != nil {
 		// Deregistering keeps the NIC from the buffers all the same.
-		l.comm.Log.Infof("%s: %v", l, err)
+		l.comm.Instance.Log.Infof("%s: %v", l, err)
 	}
 }
 
 // stop puts in the error state each queue pair of the path that is to take no more work.
-func (l *link) stop() (err error) {
+func (l *verbsLink) stop() (err error) {
 	l.stopping.Lock()
 	defer l.stopping.Unlock()
 	var lanes, loopbacks bool
@@ -76,7 +76,7 @@ func halt(qp *fabric.QP) error {
 }
 
 // Fence implements [path.Traffic]. Flushes go on, since they belong on the NIC that wrote the data and need no peer.
-func (l *link) Fence(ctx context.Context) error {
+func (l *verbsLink) Fence(ctx context.Context) error {
 	l.comm.Locked(func() {
 		l.fenced = true
 		if l.halted {
@@ -104,8 +104,8 @@ func (l *link) Fence(ctx context.Context) error {
 }
 
 // insistOnStopping outlasts a passing shortage. A queue pair that still ran could write into a buffer whose receive has finished.
-func (l *link) insistOnStopping(ctx context.Context) error {
-	deadline := clock.Now().Add(l.comm.Settings.RecoveryTimeout)
+func (l *verbsLink) insistOnStopping(ctx context.Context) error {
+	deadline := clock.Now().Add(l.comm.Instance.Settings.RecoveryTimeout)
 	return task.Poll(ctx, func() (bool, error) {
 		err := l.stop()
 		if err == nil {
@@ -119,7 +119,7 @@ func (l *link) insistOnStopping(ctx context.Context) error {
 }
 
 // postMarker posts a request that completes behind all the messages of a lane.
-func (l *link) postMarker(lane path.Lane) error {
+func (l *verbsLink) postMarker(lane path.Lane) error {
 	id := l.data.Markers().ID()
 	if l.receives() {
 		return lane.QP.PostReceives(id, 1)

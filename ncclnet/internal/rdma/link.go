@@ -27,14 +27,14 @@ const (
 	// probeDepth is the room that each send queue keeps for the probes of its path, or for its proof.
 	probeDepth = max(2*maxLaneProbes, path.ProofRequests)
 	// A group takes a write for each buffer and one to complete it. The last request is the marker that ends a drain.
-	senderDepth = datapath.MaxGroups*(datapath.MaxGroup+1) + probeDepth + peer.MaxProbes + 1
+	senderDepth = datapath.MaxRecvGroups*(datapath.MaxBuffers+1) + probeDepth + peer.MaxProbes + 1
 	creditDepth = datapath.MaxCreditWrites + probeDepth + peer.MaxProbes
-	// Receives are posted a window at a time, when the last ones are all spoken for.
-	receiveDepth = 2*datapath.MaxGroups + 2
+	// Receives are posted MaxRecvGroups at a time, when the last ones are all spoken for.
+	receiveDepth = 2*datapath.MaxRecvGroups + 2
 )
 
 var (
-	loopbackQueue = verbs.QPConfig{Sends: datapath.MaxGroups, Receives: 1, Access: verbs.RemoteRead}
+	loopbackQueue = verbs.QPConfig{Sends: datapath.MaxRecvGroups, Receives: 1, Access: verbs.RemoteRead}
 	senderQueue   = verbs.QPConfig{Sends: senderDepth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead}
 	senderQueues  = path.Queues{First: senderQueue, Rest: senderQueue}
 	// Credits take the first lane.
@@ -70,8 +70,8 @@ type keeper interface {
 	Close() error
 }
 
-// link is one end of a connection.
-type link struct {
+// verbsLink is one end of a connection.
+type verbsLink struct {
 	comm   *comm.Comm
 	data   *datapath.Net
 	keeper keeper
@@ -112,26 +112,26 @@ func NewSender(c *comm.Comm, r Request, agent worker.Agent) comm.Transport {
 // NewReceiver returns the transport of a connection that a sender has opened with r.
 func NewReceiver(c *comm.Comm, r Request, agent worker.Agent) comm.Transport {
 	l := newLink(c)
-	l.split = r.split || c.Settings.IB.SplitData
+	l.split = r.split || c.Instance.Settings.IB.SplitData
 	l.keeper = path.NewLeader(l.config(agent, receiverQueues), r.path)
 	return l
 }
 
-func newLink(c *comm.Comm) *link {
-	l := &link{comm: c, data: c.Data}
+func newLink(c *comm.Comm) *verbsLink {
+	l := &verbsLink{comm: c, data: c.Data}
 	c.Data.Anchor().OnFault = l.onFault
 	return l
 }
 
-func (l *link) config(agent worker.Agent, queues path.Queues) path.Config {
+func (l *verbsLink) config(agent worker.Agent, queues path.Queues) path.Config {
 	c := l.comm
 	return path.Config{Instance: c.Instance, Device: c.Device, Channel: c.Channel, Agent: agent, Traffic: l, Queues: queues, SharedSize: datapath.RingsSize}
 }
 
-func (l *link) receives() bool { return l.comm.Kind == datapath.Receive }
+func (l *verbsLink) receives() bool { return l.comm.Kind == datapath.Receive }
 
 // Run implements [comm.Transport].
-func (l *link) Run(ctx context.Context) error {
+func (l *verbsLink) Run(ctx context.Context) error {
 	growStack()
 	setup, cancel := l.comm.SetupContext(ctx)
 	err := l.keeper.Connect(setup)
@@ -158,7 +158,7 @@ func growStack() {
 func use([]byte) {}
 
 // conclude finishes what the peer had satisfied before the channel ended.
-func (l *link) conclude(e *peer.Ending) {
+func (l *verbsLink) conclude(e *peer.Ending) {
 	l.comm.Locked(func() {
 		l.data.Poll()
 		// The receiver's last acknowledgement may have gone down with its queue pairs.
@@ -170,13 +170,13 @@ func (l *link) conclude(e *peer.Ending) {
 }
 
 // Close implements [comm.Transport].
-func (l *link) Close() error { return l.keeper.Close() }
+func (l *verbsLink) Close() error { return l.keeper.Close() }
 
 // String implements [path.Traffic].
-func (l *link) String() string { return l.comm.String() }
+func (l *verbsLink) String() string { return l.comm.String() }
 
 // Publish implements [path.Traffic].
-func (l *link) Publish(r path.Route) {
+func (l *verbsLink) Publish(r path.Route) {
 	route := &comm.Route{State: string(r.Condition), Recoveries: r.Moves}
 	route.NIC, route.PeerNIC = r.NICs.Joined()
 	route.Avoided.LeftNIC, route.Avoided.LeftPeerNIC = r.Left.Joined()

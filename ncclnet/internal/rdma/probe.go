@@ -19,11 +19,11 @@ const (
 )
 
 // Witness implements [comm.Transport].
-func (l *link) Witness() peer.Witness { return peer.Witness{Probe: l.probePeer} }
+func (l *verbsLink) Witness() peer.Witness { return peer.Witness{Probe: l.probePeer} }
 
 // probePeer implements [peer.Witness]. The peer's NIC answers an empty write for as long as
 // the queue pair exists, whether or not the process runs.
-func (l *link) probePeer(limit int) peer.Probing {
+func (l *verbsLink) probePeer(limit int) peer.Probing {
 	l.data.Lock()
 	defer l.data.Unlock()
 	if l.path == nil || l.halted {
@@ -51,10 +51,10 @@ func (l *link) probePeer(limit int) peer.Probing {
 }
 
 // carries reports whether the path takes work. It needs the owner word.
-func (l *link) carries() bool { return !l.fenced && !l.halted && l.fault.Err == nil }
+func (l *verbsLink) carries() bool { return !l.fenced && !l.halted && l.fault.Err == nil }
 
 // backlog returns how long the unfinished sends may hold up a probe. It needs the owner word.
-func (l *link) backlog() time.Duration {
+func (l *verbsLink) backlog() time.Duration {
 	if l.receives() {
 		return 0
 	}
@@ -66,7 +66,7 @@ func (l *link) backlog() time.Duration {
 }
 
 // Progress implements [path.Traffic]. It counts groups.
-func (l *link) Progress() path.Progress {
+func (l *verbsLink) Progress() path.Progress {
 	// In this order, no more can be done than was submitted.
 	p := path.Progress{Done: l.data.Done()}
 	p.Submitted = l.data.Submitted()
@@ -78,7 +78,7 @@ func (l *link) Progress() path.Progress {
 }
 
 // Probe implements [path.Traffic].
-func (l *link) Probe(kind path.Probe) {
+func (l *verbsLink) Probe(kind path.Probe) {
 	l.data.Lock()
 	defer l.data.Unlock()
 	if !l.carries() {
@@ -93,7 +93,7 @@ func (l *link) Probe(kind path.Probe) {
 }
 
 // Unanswered implements [path.Traffic].
-func (l *link) Unanswered() (pairs path.PairSet) {
+func (l *verbsLink) Unanswered() (pairs path.PairSet) {
 	l.data.Lock()
 	defer l.data.Unlock()
 	l.data.Poll()

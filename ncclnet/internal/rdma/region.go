@@ -20,14 +20,14 @@ import (
 )
 
 // Register implements [comm.Transport].
-func (l *link) Register(handle *datapath.Region, r *mem.Region) error {
+func (l *verbsLink) Register(handle *datapath.Region, r *mem.Region) error {
 	c, m := l.comm, r.Memory()
 	if m.GPU {
 		r.KeepOrderIn(l.isDistant)
 	}
 	atHome := true
 	for _, nic := range c.Device.NICs {
-		err := c.Fabric.WithRecall(func() error {
+		err := c.Instance.Fabric.WithRecall(func() error {
 			_, err := r.Register(nic.PD)
 			return err
 		})
@@ -40,7 +40,7 @@ func (l *link) Register(handle *datapath.Region, r *mem.Region) error {
 	if m.GPU && l.flushes() {
 		handle.RequireFlush()
 	}
-	recovers := c.Settings.RecoveryTimeout > 0
+	recovers := c.Instance.Settings.RecoveryTimeout > 0
 	switch err := l.registerOnPath(r); {
 	case err == nil:
 		setKeys(l.path, handle, r)
@@ -50,18 +50,18 @@ func (l *link) Register(handle *datapath.Region, r *mem.Region) error {
 	default:
 		return err
 	}
-	if err := r.ReleaseDescriptor(recovers && m.DMABuf != nil && len(path.Spares(c.Settings, c.Fabric, c.Device, true)) > 0); err != nil {
-		c.Log.Infof("%s: %v; while that memory is registered, the connection has no spare", l, err)
+	if err := r.ReleaseDescriptor(recovers && m.DMABuf != nil && len(path.Spares(c.Instance.Settings, c.Instance.Fabric, c.Device, true)) > 0); err != nil {
+		c.Instance.Log.Infof("%s: %v; while that memory is registered, the connection has no spare", l, err)
 	}
 	return nil
 }
 
 // registerOnPath readies the present path for one more region. It needs Registering.
-func (l *link) registerOnPath(r *mem.Region) error {
+func (l *verbsLink) registerOnPath(r *mem.Region) error {
 	if r.Memory().GPU {
 		err := l.equipForGPU(context.Background(), l.path)
 		if errors.Is(err, unix.ENOMEM) && !l.path.HasSpare(l.comm.Device) {
-			err = l.comm.Fabric.WithRecall(func() error { return l.equipForGPU(context.Background(), l.path) })
+			err = l.comm.Instance.Fabric.WithRecall(func() error { return l.equipForGPU(context.Background(), l.path) })
 		}
 		if err != nil {
 			return err
@@ -76,13 +76,13 @@ func (l *link) registerOnPath(r *mem.Region) error {
 	return l.readDistantly(context.Background(), l.path, r)
 }
 
-func (l *link) flushes() bool { return l.receives() && !l.comm.Settings.IB.NoFlush }
+func (l *verbsLink) flushes() bool { return l.receives() && !l.comm.Instance.Settings.IB.NoFlush }
 
 // equipForGPU checks that a path may carry GPU memory, and gives each of its NICs a queue pair for flushes.
-func (l *link) equipForGPU(ctx context.Context, pairs path.Path) error {
+func (l *verbsLink) equipForGPU(ctx context.Context, pairs path.Path) error {
 	c := l.comm
 	for _, p := range pairs {
-		if err := path.CheckGPU(c.Device, p.NIC, c.Settings.SpareLevel); err != nil {
+		if err := path.CheckGPU(c.Device, p.NIC, c.Instance.Settings.SpareLevel); err != nil {
 			return err
 		}
 		equipped := slices.ContainsFunc(pairs, func(other *path.Pair) bool { return other.NIC == p.NIC && other.Loopback() != nil })
@@ -107,12 +107,12 @@ func setKeys(pairs path.Path, handle *datapath.Region, r *mem.Region) {
 }
 
 // OnGPU implements [path.Traffic].
-func (l *link) OnGPU() bool { return l.comm.Regions.HasGPUMemory() }
+func (l *verbsLink) OnGPU() bool { return l.comm.Regions.HasGPUMemory() }
 
 // Prepare implements [path.Traffic].
-func (l *link) Prepare(ctx context.Context, next path.Path) error {
+func (l *verbsLink) Prepare(ctx context.Context, next path.Path) error {
 	c := l.comm
-	if next.HasSpare(c.Device) && c.Fabric.RecallsLoans() {
+	if next.HasSpare(c.Device) && c.Instance.Fabric.RecallsLoans() {
 		return path.ErrRecalled
 	}
 	if l.OnGPU() {
@@ -131,17 +131,17 @@ func (l *link) Prepare(ctx context.Context, next path.Path) error {
 }
 
 // Trim implements [path.Traffic].
-func (l *link) Trim() error {
+func (l *verbsLink) Trim() error {
 	l.read = nil
 	return l.comm.Regions.Trim(func(pd *verbs.PD) bool { return l.path.Uses(pd) || l.isHome(pd) })
 }
 
 // Vacate implements [path.Traffic]. The next path takes the flushes.
-func (l *link) Vacate() error {
+func (l *verbsLink) Vacate() error {
 	l.Break(path.Fault{Local: true})
 	return errs.Join(l.stop(), l.comm.Regions.Trim(l.isHome))
 }
 
-func (l *link) isHome(pd *verbs.PD) bool {
+func (l *verbsLink) isHome(pd *verbs.PD) bool {
 	return slices.ContainsFunc(l.comm.Device.NICs, func(nic *fabric.NIC) bool { return nic.PD == pd && !nic.Dead() })
 }

@@ -39,7 +39,7 @@ func parseCheckpoint(b []byte) (p checkpoint, err error) {
 }
 
 // Switch implements [path.Traffic].
-func (l *link) Switch(ctx context.Context, next path.Path, received []byte) (sent []byte, err error) {
+func (l *verbsLink) Switch(ctx context.Context, next path.Path, received []byte) (sent []byte, err error) {
 	var from checkpoint
 	if !l.receives() {
 		from, err = parseCheckpoint(received)
@@ -79,7 +79,7 @@ func (l *link) Switch(ctx context.Context, next path.Path, received []byte) (sen
 }
 
 // reissue returns the checkpoint, or nil if the path has broken already. It needs the owner word.
-func (l *link) reissue() []byte {
+func (l *verbsLink) reissue() []byte {
 	if l.fault.Err != nil {
 		return nil
 	}
@@ -92,7 +92,7 @@ func (l *link) reissue() []byte {
 }
 
 // resend needs the owner word.
-func (l *link) resend(from checkpoint) {
+func (l *verbsLink) resend(from checkpoint) {
 	if !l.data.Settle(from.delivered) {
 		l.comm.Fail(errs.Remote.Errorf("the peer has lost messages that its NIC acknowledged (it is at %d, this end at %d); see its dmesg", from.delivered, l.data.Done()))
 		return
@@ -101,7 +101,7 @@ func (l *link) resend(from checkpoint) {
 }
 
 // attach gives the data path the queue pairs of a path. It needs all the locks that guard l.path.
-func (l *link) attach(next path.Path) {
+func (l *verbsLink) attach(next path.Path) {
 	if l.path == nil {
 		l.data.SetRings(cmem.At[datapath.Rings](next[0].Shared.Addr))
 	}
@@ -121,7 +121,7 @@ func (l *link) attach(next path.Path) {
 			l.lanes = append(l.lanes, p.Lanes[i])
 			lanes = append(lanes, datapath.Lane{
 				QP: p.Lanes[i].QP.QP, Pair: position, PeerRings: p.PeerShared.Addr, LKey: p.Shared.Key, RKey: p.PeerShared.Key,
-				AdaptiveAbove: adaptiveAbove(&l.comm.Settings.IB, p), MaxWrite: p.Lanes[i].MaxMessage,
+				AdaptiveAbove: adaptiveAbove(&l.comm.Instance.Settings.IB, p), MaxWrite: p.Lanes[i].MaxMessage,
 			})
 		}
 	}
@@ -138,7 +138,7 @@ func (l *link) attach(next path.Path) {
 }
 
 // pairOf returns the position in the path of a lane's pair.
-func (l *link) pairOf(lane int) int { return lane % len(l.path) }
+func (l *verbsLink) pairOf(lane int) int { return lane % len(l.path) }
 
 func adaptiveAbove(ib *settings.IB, p *path.Pair) uint32 {
 	if ib.AdaptiveRouting == 1 || ib.AdaptiveRouting < 0 && p.Address.Link == verbs.InfiniBand {
@@ -148,7 +148,7 @@ func adaptiveAbove(ib *settings.IB, p *path.Pair) uint32 {
 }
 
 // attachLoopbacks gives the data path the queue pairs for flushes. It needs the owner word.
-func (l *link) attachLoopbacks() {
+func (l *verbsLink) attachLoopbacks() {
 	for position, p := range l.path {
 		if qp := p.Loopback(); qp != nil {
 			sink := p.Lanes[0].Scratch

@@ -61,18 +61,18 @@ type sizing struct {
 
 // startPool leaves the pool to the tuner, or opens the streams that the settings ask for.
 func (s *Sender) startPool(life context.Context, process peer.Token, routes []*stream.Route) {
-	p, so := &s.pool, &s.Settings.Socket
+	p, so := &s.pool, &s.comm.Instance.Settings.Socket
 	tuned := so.Threads < 0 && so.PerThread < 0
-	s.Locked(func() {
+	s.comm.Locked(func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		for _, route := range routes {
 			p.rails = append(p.rails, &rail{route: route})
 		}
 		p.main = s.main
-		p.open = func(r *rail) { s.Tasks.Go(func() { s.fill(life, r, !tuned) }) }
+		p.open = func(r *rail) { s.comm.Tasks.Go(func() { s.fill(life, r, !tuned) }) }
 		if tuned {
-			p.tune = func() *stream.Tuning { return s.Streams.Tune(process, p) }
+			p.tune = func() *stream.Tuning { return s.comm.Instance.Streams.Tune(process, p) }
 		}
 	})
 	if tuned {
@@ -203,11 +203,11 @@ func (s *Sender) fill(life context.Context, r *rail, asked bool) {
 		err = s.openExtra(life, r, l)
 	}
 	switch {
-	case err == nil || life.Err() != nil || s.Channel.Ended() != nil:
-	case asked && s.Settings.Socket.Threads != 0:
-		s.Log.Warnf("%s: going on with fewer TCP streams than NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for: %v", s, err)
+	case err == nil || life.Err() != nil || s.comm.Channel.Ended() != nil:
+	case asked && s.comm.Instance.Settings.Socket.Threads != 0:
+		s.comm.Instance.Log.Warnf("%s: going on with fewer TCP streams than NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD ask for: %v", s.comm, err)
 	case s.pool.lacks(r):
-		r.route.WarnUnused(s.String(), err)
+		r.route.WarnUnused(s.comm.String(), err)
 	}
 }
 
@@ -223,7 +223,7 @@ func (s *Sender) openExtra(life context.Context, r *rail, l label) error {
 	config.Options = []sock.Option{sock.Backlog(streamBacklog)}
 	extra, err := r.route.DialExtra(life, config, uint64(l), s.pool.main)
 	if err != nil {
-		s.Channel.Send(&dismissal{l}) // the receiver may have taken it
+		s.comm.Channel.Send(&dismissal{l}) // the receiver may have taken it
 		return err
 	}
 	if !s.enrol(l, extra) {
@@ -231,7 +231,7 @@ func (s *Sender) openExtra(life context.Context, r *rail, l label) error {
 	}
 	m := &member{label: l, stream: extra, rail: r, wake: task.NewSignal()}
 	s.pool.admit(m)
-	s.Tasks.Go(func() { s.forget(l, s.feed(m)) })
+	s.comm.Tasks.Go(func() { s.forget(l, s.feed(m)) })
 	return nil
 }
 
@@ -279,8 +279,8 @@ func (s *Sender) sendChunk(on *stream.Stream, chunk job) error {
 	if err := on.Out.Drain(); err != nil {
 		return err
 	}
-	s.Data.Lock()
-	defer s.Data.Unlock()
+	s.comm.Data.Lock()
+	defer s.comm.Data.Unlock()
 	s.wrote(on, p)
 	return nil
 }
@@ -294,16 +294,16 @@ func (s *Sender) lose(r lossReport) {
 		if needed == nil && !dialling {
 			// A repair that is under way would be refused after the dismissal, and fail the connection.
 			var extra *stream.Stream
-			s.Locked(func() { extra = s.extras[r.label] })
+			s.comm.Locked(func() { extra = s.extras[r.label] })
 			if extra != nil {
 				extra.Discard()
 			}
-			s.Channel.Send(&dismissal{r.label})
+			s.comm.Channel.Send(&dismissal{r.label})
 		}
 	}
 	if needed != nil {
 		err := needed.Lose(r.loss)
-		s.Locked(func() { s.check(err) })
+		s.comm.Locked(func() { s.check(err) })
 	}
 }
 

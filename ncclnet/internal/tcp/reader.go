@@ -42,7 +42,7 @@ func (r *Receiver) advance(rd *reader, in *stream.Reader) (landed, parked bool, 
 // Handle implements [datapath.Handler].
 func (r *Receiver) Handle(e datapath.Event) {
 	r.admit()
-	if e != datapath.Poll || r.main == nil || r.halted || r.Data.Failed() {
+	if e != datapath.Poll || r.main == nil || r.halted || r.comm.Data.Failed() {
 		return
 	}
 	if err := r.read(); err != nil && (explained(err) || r.starved()) {
@@ -55,8 +55,8 @@ func (r *Receiver) starved() bool { return r.waiting() && len(r.parked) == len(r
 
 // waiting reports whether a receive is waiting for data.
 func (r *Receiver) waiting() bool {
-	for seq := r.Data.Done(); seq != r.Data.Submitted(); seq++ {
-		if !r.Data.Group(seq).Finished() {
+	for seq := r.comm.Data.Done(); seq != r.comm.Data.Submitted(); seq++ {
+		if !r.comm.Data.Group(seq).Finished() {
 			return true
 		}
 	}
@@ -68,17 +68,18 @@ func (r *Receiver) read() error {
 	for more := true; ; {
 		switch landed, parked, err := r.advance(&r.reader, &r.main.In); {
 		case err != nil:
-			r.Fail(err)
+			r.comm.Fail(err)
 			return nil
 		case landed:
 			// With the newest receive filled, a further read would only delay it.
-			more = more && r.reader.seq+1 != r.Data.Submitted()
-		case parked && r.Channel.Ended() != nil:
+			more = more && r.reader.seq+1 != r.comm.Data.Submitted()
+		case parked && r.comm.Channel.Ended() != nil:
 			return io.EOF // the stream's end may be hidden behind this chunk
 		case parked || !more:
 			return nil
 		default:
-			if _, more, err = r.main.In.Fill(); err != nil {
+			_, more, err = r.main.In.Fill()
+			if err != nil {
 				return err
 			}
 		}
@@ -97,7 +98,7 @@ func (r *Receiver) drain(extra *stream.Stream) error {
 		case parked:
 			select {
 			case <-wake:
-			case <-r.Over:
+			case <-r.comm.Over:
 				return nil
 			}
 		case !landed:
@@ -114,15 +115,15 @@ func (r *Receiver) advanceExtra(rd *reader, in *stream.Reader, wake task.Signal)
 	if rd.claimed && !in.Payload() {
 		return false, false, nil
 	}
-	r.Data.Lock()
-	defer r.Data.Unlock()
+	r.comm.Data.Lock()
+	defer r.comm.Data.Unlock()
 	if r.halted {
 		return false, false, stream.ErrClosed
 	}
 	r.admit()
 	landed, parked, err = r.advance(rd, in)
 	if err != nil {
-		r.Fail(err)
+		r.comm.Fail(err)
 	} else if parked {
 		r.parked = append(r.parked, wake)
 	}

@@ -28,7 +28,7 @@ type Receiver struct {
 	started, closed bool
 
 	// The owner word guards these.
-	slots  [datapath.MaxGroups]slot
+	slots  [datapath.MaxRecvGroups]slot
 	parked []task.Signal // extra streams whose chunk has no receive yet
 	reader reader
 }
@@ -41,20 +41,20 @@ type slot struct {
 
 // NewReceiver returns the transport of a connection that a sender opened.
 func NewReceiver(c *comm.Comm) *Receiver {
-	r := &Receiver{end: end{Comm: c}}
+	r := &Receiver{end: end{comm: c}}
 	c.Data.Anchor().Handler = r
 	return r
 }
 
 // Run implements [comm.Transport].
 func (r *Receiver) Run(life context.Context) error {
-	offer, err := r.Streams.Offer(r.Device.Members, r.arrive)
+	offer, err := r.comm.Instance.Streams.Offer(r.comm.Device.Members, r.arrive)
 	if err != nil {
 		return err
 	}
 	defer r.turnAway(offer.Handle.Token)
-	r.Channel.Send(offer)
-	setup, cancel := r.SetupContext(life)
+	r.comm.Channel.Send(offer)
+	setup, cancel := r.comm.SetupContext(life)
 	defer cancel()
 	for ctx := setup; ; {
 		if ctx != life && r.hasStarted() {
@@ -85,7 +85,7 @@ func (r *Receiver) hasStarted() bool {
 }
 
 func (r *Receiver) turnAway(t peer.Token) {
-	r.Node.Withdraw(t)
+	r.comm.Instance.Node.Withdraw(t)
 	r.door.Lock()
 	defer r.door.Unlock()
 	r.closed = true
@@ -94,8 +94,8 @@ func (r *Receiver) turnAway(t peer.Token) {
 // Witness implements [comm.Transport].
 func (r *Receiver) Witness() peer.Witness {
 	return peer.Witness{Streams: func(streams []sock.Status) ([]sock.Status, bool) {
-		r.Data.Lock()
-		defer r.Data.Unlock()
+		r.comm.Data.Lock()
+		defer r.comm.Data.Unlock()
 		return r.appendMain(streams), false
 	}}
 }
@@ -109,17 +109,17 @@ func (r *Receiver) streamOpen() bool {
 // follows that, and fails the rest. If the network has gone too, it never comes.
 func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
 	const looks = 8
-	r.Locked(func() {
+	r.comm.Locked(func() {
 		for _, s := range r.streams {
 			s.Abandon()
 		}
 	})
-	limit := r.Settings.PeerTimeout
+	limit := r.comm.Instance.Settings.PeerTimeout
 	for idle := 0; idle < looks; {
 		if err := task.Sleep(ctx, limit/looks); err != nil {
 			return err
 		}
-		r.Locked(func() {
+		r.comm.Locked(func() {
 			r.Handle(datapath.Poll)
 			idle++
 			if r.halted || !r.waiting() || !r.quiet(limit/looks) {
@@ -151,7 +151,7 @@ func (r *Receiver) arrive(socket peer.Stream) {
 	l := label(socket.Label)
 	var known *stream.Stream
 	var full bool
-	r.Locked(func() { known, full = r.find(l), len(r.extras) >= 2*maxStreams })
+	r.comm.Locked(func() { known, full = r.find(l), len(r.extras) >= 2*maxStreams })
 	switch {
 	case known != nil:
 		known.Take(socket)
@@ -168,27 +168,27 @@ func (r *Receiver) arrive(socket peer.Stream) {
 func (r *Receiver) start(socket peer.Stream) {
 	config := r.streamConfig(mainLabel)
 	config.Polled, config.Stage = true, stageSize
-	main := r.Streams.Accept(config, r.Device.Members)
+	main := r.comm.Instance.Streams.Accept(config, r.comm.Device.Members)
 	if !main.Take(socket) || !r.enrol(mainLabel, main) {
 		return
 	}
-	if !r.Streams.Replays() {
+	if !r.comm.Instance.Streams.Replays() {
 		main.Abandon()
 	}
 	r.started = true
-	r.Ready()
-	r.Channel.Wake.Raise()
+	r.comm.Ready()
+	r.comm.Channel.Wake.Raise()
 }
 
 // startExtra needs r.door.
 func (r *Receiver) startExtra(l label, socket peer.Stream) {
 	config := r.streamConfig(l)
 	config.Extra = true
-	extra := r.Streams.Accept(config, r.Device.Members)
+	extra := r.comm.Instance.Streams.Accept(config, r.comm.Device.Members)
 	if !extra.Take(socket) || !r.enrol(l, extra) {
 		return
 	}
-	r.Tasks.Go(func() {
+	r.comm.Tasks.Go(func() {
 		err := r.drain(extra)
 		extra.Close()
 		// A stream that has merely ended has been dismissed, or its sender has gone.
@@ -201,15 +201,15 @@ func (r *Receiver) startExtra(l label, socket peer.Stream) {
 }
 
 func (r *Receiver) streamConfig(l label) stream.Config {
-	return stream.Config{Name: r.String, Tasks: &r.Tasks, Changed: func() {
-		r.Locked(func() {
+	return stream.Config{Name: r.comm.String, Tasks: &r.comm.Tasks, Changed: func() {
+		r.comm.Locked(func() {
 			changed := r.find(l)
 			if changed == nil {
 				return
 			}
 			r.publish()
 			if loss, lost := changed.Loss(); lost {
-				r.Channel.Send(&lossReport{l, loss})
+				r.comm.Channel.Send(&lossReport{l, loss})
 			}
 			if err := changed.Err(); explained(err) {
 				r.broke(err)
@@ -224,7 +224,7 @@ func (r *Receiver) dismiss(message []byte) error {
 	if err := wire.Decode(message, &d); err != nil {
 		return err
 	}
-	r.Locked(func() {
+	r.comm.Locked(func() {
 		if extra := r.extras[d.label]; extra != nil {
 			extra.Abandon()
 		}
@@ -234,11 +234,11 @@ func (r *Receiver) dismiss(message []byte) error {
 
 // admit readies the receives that were posted since the last call. It needs the owner word.
 func (r *Receiver) admit() {
-	if r.Data.Submitted() == r.Data.Posted() {
+	if r.comm.Data.Submitted() == r.comm.Data.Posted() {
 		return
 	}
-	for seq := range r.Data.Waiting {
-		r.slots[seq%datapath.MaxGroups] = slot{}
+	for seq := range r.comm.Data.Waiting {
+		r.slots[seq%datapath.MaxRecvGroups] = slot{}
 	}
 	for _, wake := range r.parked {
 		wake.Raise()
@@ -249,11 +249,11 @@ func (r *Receiver) admit() {
 // claim returns where a chunk goes, or false if its receive is yet to be posted.
 // It needs the owner word.
 func (r *Receiver) claim(h header) (to sock.Span, ok bool, err error) {
-	done, submitted := r.Data.Done(), r.Data.Submitted()
+	done, submitted := r.comm.Data.Done(), r.comm.Data.Submitted()
 	if int32(h.seq-submitted) >= 0 {
 		return to, false, nil
 	}
-	group, s := r.Data.Group(h.seq), &r.slots[h.seq%datapath.MaxGroups]
+	group, s := r.comm.Data.Group(h.seq), &r.slots[h.seq%datapath.MaxRecvGroups]
 	if h.seq-done >= submitted-done || group.Finished() {
 		return to, false, errs.Remote.Errorf("the peer sent data for receive %d, which has finished", h.seq)
 	}
@@ -278,9 +278,9 @@ func (r *Receiver) landed(h header) {
 	if h.size == 0 && h.total > 0 {
 		return
 	}
-	s := &r.slots[h.seq%datapath.MaxGroups]
+	s := &r.slots[h.seq%datapath.MaxRecvGroups]
 	s.arrived += h.size
 	if s.arrived == h.total {
-		r.Data.Group(h.seq).Finish()
+		r.comm.Data.Group(h.seq).Finish()
 	}
 }

@@ -35,11 +35,11 @@ type Sender struct {
 
 	// batch is the chunks that the main stream has not wholly taken.
 	batch []piece
-	room  [datapath.MaxGroups + 1]piece
+	room  [datapath.MaxRecvGroups + 1]piece
 	// rest is what is left of a large message that the main stream has begun.
 	rest job
 	// lent has an entry for each message that streams may borrow, of which open are unfinished.
-	lent [datapath.MaxGroups]lentMessage
+	lent [datapath.MaxRecvGroups]lentMessage
 	open int
 	// unwritten counts the bytes of those that no stream has taken yet.
 	unwritten uint64
@@ -65,9 +65,9 @@ type loan struct {
 
 // NewSender returns the transport of a connection that was just opened.
 func NewSender(c *comm.Comm) *Sender {
-	s := &Sender{end: end{Comm: c}}
+	s := &Sender{end: end{comm: c}}
 	c.Data.Anchor().Handler = s
-	s.pool.least = leastChunk(c.Settings.Socket.MinStripe)
+	s.pool.least = leastChunk(c.Instance.Settings.Socket.MinStripe)
 	s.large = max(2*s.pool.least, datapath.EagerBytes+1)
 	return s
 }
@@ -82,7 +82,7 @@ func (s *Sender) Run(ctx context.Context) error {
 		case err != nil:
 			return err
 		case ending != nil:
-			s.Locked(func() { s.settle(ending) })
+			s.comm.Locked(func() { s.settle(ending) })
 			return ending.Err
 		case b != nil:
 			var report lossReport
@@ -95,11 +95,13 @@ func (s *Sender) Run(ctx context.Context) error {
 }
 
 // Witness implements [comm.Transport].
-func (s *Sender) Witness() peer.Witness { return peer.Witness{Streams: s.statuses, Stranded: s.Fail} }
+func (s *Sender) Witness() peer.Witness {
+	return peer.Witness{Streams: s.statuses, Stranded: s.comm.Fail}
+}
 
 func (s *Sender) statuses(streams []sock.Status) ([]sock.Status, bool) {
-	s.Data.Lock()
-	defer s.Data.Unlock()
+	s.comm.Data.Lock()
+	defer s.comm.Data.Unlock()
 	streams = s.appendMain(streams)
 	for _, extra := range s.extras {
 		// An idle one is not needed.
@@ -115,35 +117,35 @@ func (s *Sender) statuses(streams []sock.Status) ([]sock.Status, bool) {
 func (s *Sender) settle(e *peer.Ending) {
 	s.Halt(true)
 	s.reclaim()
-	delivered := s.Data.Done()
+	delivered := s.comm.Data.Done()
 	if e.Notice != nil {
 		delivered = e.Notice.Done
 	}
-	if !s.Data.Settle(delivered) {
-		s.Data.Settle(s.Data.Done())
+	if !s.comm.Data.Settle(delivered) {
+		s.comm.Data.Settle(s.comm.Data.Done())
 	}
-	s.Fail(e.Err)
+	s.comm.Fail(e.Err)
 }
 
 func (s *Sender) connect(life context.Context) error {
-	ctx, cancel := s.SetupContext(life)
+	ctx, cancel := s.comm.SetupContext(life)
 	defer cancel()
 	offer, err := s.awaitOffer(ctx)
 	if err != nil {
 		return err
 	}
-	ctx, stop := s.Channel.Context(ctx)
+	ctx, stop := s.comm.Channel.Context(ctx)
 	defer stop()
-	routes := s.Streams.Routes(s.Device.Members, offer)
+	routes := s.comm.Instance.Streams.Routes(s.comm.Device.Members, offer)
 	config := s.streamConfig(mainLabel)
 	config.Polled = true
-	main, err := routes[0].Dial(ctx, config, uint64(mainLabel), s.Channel.DialStream)
+	main, err := routes[0].Dial(ctx, config, uint64(mainLabel), s.comm.Channel.DialStream)
 	if err != nil {
 		return s.unopened(err)
 	}
 	if s.enrol(mainLabel, main) {
 		s.startPool(life, offer.Handle.Node, routes)
-		s.Ready()
+		s.comm.Ready()
 	}
 	return nil
 }
@@ -168,15 +170,15 @@ func (s *Sender) awaitOffer(ctx context.Context) (*stream.Offer, error) {
 // unopened explains a failed dial. A peer refuses streams once the channel has ended,
 // and then that is the cause.
 func (s *Sender) unopened(err error) error {
-	if ending := s.Channel.Ended(); ending != nil && !sock.Local(err) {
+	if ending := s.comm.Channel.Ended(); ending != nil && !sock.Local(err) {
 		return ending.Err
 	}
 	return fmt.Errorf("opening a TCP stream: %w", err)
 }
 
 func (s *Sender) streamConfig(l label) stream.Config {
-	return stream.Config{Name: s.String, Tasks: &s.Tasks, Changed: func() {
-		s.Locked(func() {
+	return stream.Config{Name: s.comm.String, Tasks: &s.comm.Tasks, Changed: func() {
+		s.comm.Locked(func() {
 			if changed := s.find(l); changed != nil {
 				s.publish()
 				s.check(changed.Err())
@@ -200,7 +202,7 @@ func (s *Sender) Halt(bool) {
 
 // Handle implements [datapath.Handler]. Submitting and polling are the same here.
 func (s *Sender) Handle(datapath.Event) {
-	if s.main == nil || s.halted || s.Data.Failed() {
+	if s.main == nil || s.halted || s.comm.Data.Failed() {
 		return
 	}
 	s.transmit()
@@ -234,11 +236,11 @@ func (s *Sender) gather() bool {
 	if s.rest.offset < s.rest.total && !s.spread() {
 		return true
 	}
-	for seq, group := range s.Data.Waiting {
+	for seq, group := range s.comm.Data.Waiting {
 		m := group.First()
 		j := job{header{seq: seq, total: m.Size()}, m.Addr()}
 		if j.total >= stream.LeastLoan {
-			s.lent[seq%datapath.MaxGroups].unwritten = j.total
+			s.lent[seq%datapath.MaxRecvGroups].unwritten = j.total
 			s.unwritten += uint64(j.total)
 			s.open++
 		}
@@ -272,10 +274,10 @@ func (s *Sender) add(chunk job) { s.batch = append(s.batch, chunk.addTo(s.main))
 // wrote records a chunk that a stream has taken. It needs the owner word.
 func (s *Sender) wrote(by *stream.Stream, p piece) {
 	if p.total < stream.LeastLoan {
-		s.Data.Group(p.seq).Finish()
+		s.comm.Data.Group(p.seq).Finish()
 		return
 	}
-	m := &s.lent[p.seq%datapath.MaxGroups]
+	m := &s.lent[p.seq%datapath.MaxRecvGroups]
 	m.unwritten -= p.size
 	s.unwritten -= uint64(p.size)
 	if at := slices.IndexFunc(m.loans, func(l loan) bool { return l.stream == by }); at >= 0 {
@@ -288,8 +290,8 @@ func (s *Sender) wrote(by *stream.Stream, p piece) {
 // reclaim finishes, in order, the messages whose buffers the streams give back. It needs the owner word.
 func (s *Sender) reclaim() {
 	busy := s.unwritten > 0
-	for seq := s.Data.Done(); s.open > 0 && seq != s.Data.Submitted(); seq++ {
-		group, m := s.Data.Group(seq), &s.lent[seq%datapath.MaxGroups]
+	for seq := s.comm.Data.Done(); s.open > 0 && seq != s.comm.Data.Submitted(); seq++ {
+		group, m := s.comm.Data.Group(seq), &s.lent[seq%datapath.MaxRecvGroups]
 		if group.Finished() {
 			continue
 		}

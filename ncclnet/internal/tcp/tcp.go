@@ -63,7 +63,7 @@ func (d *dismissal) Code(c *wire.Coder) { wire.Int(c, &d.label) }
 
 // end is what the sender and the receiver have in common.
 type end struct {
-	*comm.Comm
+	comm *comm.Comm
 
 	// The owner word guards these.
 	main   *stream.Stream
@@ -110,8 +110,9 @@ func (e *end) find(l label) *stream.Stream {
 
 // enrol makes sure that Halt closes a stream, and reports whether it may be used.
 func (e *end) enrol(l label, s *stream.Stream) (ok bool) {
-	e.Locked(func() {
-		switch ok = !e.halted; {
+	e.comm.Locked(func() {
+		ok = !e.halted
+		switch {
 		case !ok:
 			s.Close()
 			return
@@ -129,7 +130,7 @@ func (e *end) enrol(l label, s *stream.Stream) (ok bool) {
 
 // forget drops an extra stream that has been closed. If it ended with an error, so does the connection.
 func (e *end) forget(l label, err error) {
-	e.Locked(func() {
+	e.comm.Locked(func() {
 		e.recovered += e.extras[l].Report().Recoveries
 		delete(e.extras, l)
 		if err != nil {
@@ -147,12 +148,12 @@ func (e *end) publish() {
 		streams = append(streams, s)
 		r := s.Report()
 		// A receiver cannot tell an extra stream that has broken from one that is being retired.
-		r.Recovering = r.Recovering && (l == mainLabel || e.Kind == datapath.Send)
+		r.Recovering = r.Recovering && (l == mainLabel || e.comm.Kind == datapath.Send)
 		reports = append(reports, r)
 	}
 	all := stream.Combine(reports)
 	inTransit := func() bool { return slices.ContainsFunc(streams, busy) }
-	e.Route.Store(&comm.Route{
+	e.comm.Route.Store(&comm.Route{
 		NIC: all.NIC, PeerNIC: all.PeerNIC, State: all.State(), Recoveries: all.Recoveries + e.recovered, Avoided: all.Avoided, InTransit: inTransit,
 	})
 }
@@ -168,18 +169,18 @@ func explained(err error) bool { return errors.As(err, new(errs.Class)) || sock.
 
 // broke fails the connection for a stream that has ended for good. It needs the owner word.
 func (e *end) broke(err error) {
-	switch ending, class := e.Channel.Ended(), errs.ClassOf(err); {
+	switch ending, class := e.comm.Channel.Ended(), errs.ClassOf(err); {
 	case e.halted:
 	case sock.Local(err) && class == errs.System:
-		e.Fail(fmt.Errorf("its TCP stream failed: %w", err))
+		e.comm.Fail(fmt.Errorf("its TCP stream failed: %w", err))
 	case ending != nil:
-		e.Fail(ending.Err)
+		e.comm.Fail(ending.Err)
 	case explained(err):
 		e.awaitReason(err)
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		e.awaitReason(comm.ErrStreamClosed)
 	default:
-		e.awaitReason(errs.Remote.Errorf("its TCP stream to %s failed: %w; see the peer's log, and check the network", e.Route.Load().PeerNIC, err))
+		e.awaitReason(errs.Remote.Errorf("its TCP stream to %s failed: %w; see the peer's log, and check the network", e.comm.Route.Load().PeerNIC, err))
 	}
 }
 
@@ -190,23 +191,23 @@ func (e *end) awaitReason(err error) {
 		return
 	}
 	e.broken = true
-	e.Tasks.Go(func() {
+	e.comm.Tasks.Go(func() {
 		ctx, cancel := task.Timeout(context.Background(), noticeGrace, nil)
 		defer cancel()
 		_ = task.Poll(ctx, func() (bool, error) { // running out of time leaves err as it is
 			select {
-			case <-e.Over:
+			case <-e.comm.Over:
 				return true, nil
 			default:
-				return e.Channel.Ended() != nil, nil
+				return e.comm.Channel.Ended() != nil, nil
 			}
 		})
-		e.Locked(func() {
-			if ending := e.Channel.Ended(); ending != nil {
+		e.comm.Locked(func() {
+			if ending := e.comm.Channel.Ended(); ending != nil {
 				err = ending.Err
 			}
 			if !e.halted {
-				e.Fail(err)
+				e.comm.Fail(err)
 			}
 		})
 	})
@@ -215,10 +216,10 @@ func (e *end) awaitReason(err error) {
 // next returns the peer's next message or the ending. If there is neither it sleeps
 // until something happens, and returns neither.
 func (e *end) next(ctx context.Context) ([]byte, *peer.Ending, error) {
-	if b, ending := e.Channel.Next(); b != nil || ending != nil {
+	if b, ending := e.comm.Channel.Next(); b != nil || ending != nil {
 		return b, ending, nil
 	}
-	return nil, nil, e.Wait(ctx, 0)
+	return nil, nil, e.comm.Wait(ctx, 0)
 }
 
 // appendMain appends the status of the main stream, if there is one. It needs the owner word.

@@ -53,9 +53,9 @@ type lane struct {
 
 func (ln *lane) member() int { return int(ln.near.Member) }
 
-// Context implements [engine.Context] and [engine.Prover].
-type Context struct {
-	*engine.Spec
+// Transport implements [engine.Transport] and [engine.Prover].
+type Transport struct {
+	spec    *engine.Spec
 	domain  *Domain
 	members [datapath.MaxNICs]*member
 	polled  []int // the member of each of the data path's CQs
@@ -75,105 +75,105 @@ type Context struct {
 	wake    task.Signal
 }
 
-// NewContext implements [engine.Domain].
-func (d *Domain) NewContext(s *engine.Spec) (_ engine.Context, err error) {
-	c := &Context{Spec: s, domain: d, lanes: make([]lane, len(s.Data.Lanes)), wake: task.NewSignal()}
-	defer c.undo.OnError(&err)
-	c.flushes = (d.device.PeerMemory || d.device.DMABuf) && !s.Settings.IB.NoFlush
-	page, err := cmem.Map(s.Ledger, path.ScratchSize)
+// NewTransport implements [engine.Domain].
+func (d *Domain) NewTransport(s *engine.Spec) (_ engine.Transport, err error) {
+	tr := &Transport{spec: s, domain: d, lanes: make([]lane, len(s.Data.Lanes)), wake: task.NewSignal()}
+	defer tr.undo.OnError(&err)
+	tr.flushes = (d.device.PeerMemory || d.device.DMABuf) && !s.Instance.Settings.IB.NoFlush
+	page, err := cmem.Map(s.Instance.Ledger, path.ScratchSize)
 	if err != nil {
 		return nil, err
 	}
-	c.undo.Push(func() error { return cmem.Unmap(s.Ledger, page) })
-	c.scratch = cmem.AddrOfBytes(page)
-	c.undo.Push(c.closeLanes)
-	c.events = s.Fabric.Watch(c.wake)
-	c.undo.Do(c.events.Close)
-	c.plan()
-	s.Data.Anchor().OnFault = c.onFault
-	if err := c.buildAtHome(); err != nil {
+	tr.undo.Push(func() error { return cmem.Unmap(s.Instance.Ledger, page) })
+	tr.scratch = cmem.AddrOfBytes(page)
+	tr.undo.Push(tr.closeLanes)
+	tr.events = s.Instance.Fabric.Watch(tr.wake)
+	tr.undo.Do(tr.events.Close)
+	tr.plan()
+	s.Data.Anchor().OnFault = tr.onFault
+	if err := tr.buildAtHome(); err != nil {
 		return nil, err
 	}
-	return c, nil
+	return tr, nil
 }
 
 // homeOf returns which of the device's NICs a lane is meant for, in the same way at both ends. All lanes of
 // an index have the same, because an addition is atomic only against those through the same NIC.
-func (c *Context) homeOf(position int) int {
-	return (c.Ordinal + position/c.Ranks) % len(c.Device.NICs)
+func (tr *Transport) homeOf(position int) int {
+	return (tr.spec.Ordinal + position/tr.spec.Ranks) % len(tr.spec.Device.NICs)
 }
 
 // dataLanes yields the position of each lane that leads to a rank.
-func (c *Context) dataLanes(yield func(position int) bool) {
-	for position := range c.FlushLane(0) {
-		if c.Data.Lanes[position].Connected() && !yield(position) {
+func (tr *Transport) dataLanes(yield func(position int) bool) {
+	for position := range tr.spec.FlushLane(0) {
+		if tr.spec.Data.Lanes[position].Connected() && !yield(position) {
 			return
 		}
 	}
 }
 
 // plan sets the depth of the queues.
-func (c *Context) plan() {
+func (tr *Transport) plan() {
 	var loads [datapath.MaxNICs]int
-	for position := range c.dataLanes {
-		loads[c.homeOf(position)]++
+	for position := range tr.dataLanes {
+		loads[tr.homeOf(position)]++
 	}
-	c.load = c.withFlushLane(slices.Max(loads[:]))
-	c.depth = min(max(largestBudget/c.load, shallowest), deepest)
-	for _, nic := range c.Device.NICs {
-		c.depth = min(c.depth, nic.Device.MaxWRs)
+	tr.load = tr.withFlushLane(slices.Max(loads[:]))
+	tr.depth = min(max(largestBudget/tr.load, shallowest), deepest)
+	for _, nic := range tr.spec.Device.NICs {
+		tr.depth = min(tr.depth, nic.Device.MaxWRs)
 	}
 }
 
-func (c *Context) withFlushLane(lanes int) int {
-	if c.flushes {
+func (tr *Transport) withFlushLane(lanes int) int {
+	if tr.flushes {
 		return lanes + 1
 	}
 	return lanes
 }
 
 // memberOn returns the member on a NIC, which it makes if need be.
-func (c *Context) memberOn(ctx context.Context, nic *fabric.NIC) (_ int, err error) {
-	if known := slices.IndexFunc(c.members[:], func(m *member) bool { return m != nil && m.nic == nic }); known >= 0 {
+func (tr *Transport) memberOn(ctx context.Context, nic *fabric.NIC) (_ int, err error) {
+	if known := slices.IndexFunc(tr.members[:], func(m *member) bool { return m != nil && m.nic == nic }); known >= 0 {
 		return known, nil
 	}
-	index, err := c.domain.use(nic)
+	index, err := tr.domain.use(nic)
 	if err != nil {
 		return 0, err
 	}
 	m := &member{nic: nic}
 	defer m.undo.OnError(&err)
-	m.undo.Do(func() { c.domain.leave(index) })
+	m.undo.Do(func() { tr.domain.leave(index) })
 	// The thread that creates the context is there anyway, and needs no worker.
-	m.cq, err = nic.NewCQ(ctx, worker.Agent{}, min(c.load*c.depth, largestBudget+slack, nic.Device.MaxCQEs))
+	m.cq, err = nic.NewCQ(ctx, worker.Agent{}, min(tr.load*tr.depth, largestBudget+slack, nic.Device.MaxCQEs))
 	if err != nil {
 		return 0, err
 	}
 	m.undo.Push(m.cq.Close)
-	m.scratch, err = nic.PD.Register(verbs.Memory{Addr: c.scratch, Size: path.ScratchSize}, verbs.LocalWrite|verbs.RemoteWrite|verbs.RemoteRead)
+	m.scratch, err = nic.PD.Register(verbs.Memory{Addr: tr.scratch, Size: path.ScratchSize}, verbs.LocalWrite|verbs.RemoteWrite|verbs.RemoteRead)
 	if err != nil {
 		return 0, err
 	}
 	m.undo.Push(m.scratch.Close)
-	c.members[index] = m
+	tr.members[index] = m
 	return index, nil
 }
 
 // newQP gives the lane at a position a queue pair on a member, whose port is as given.
-func (c *Context) newQP(ctx context.Context, position, member int, port path.Port) error {
-	m := c.members[member]
-	qp, err := m.cq.NewQP(ctx, verbs.QPConfig{Sends: c.depth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic})
+func (tr *Transport) newQP(ctx context.Context, position, member int, port path.Port) error {
+	m := tr.members[member]
+	qp, err := m.cq.NewQP(ctx, verbs.QPConfig{Sends: tr.depth, Receives: 1, Access: verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic})
 	if err != nil {
 		return err
 	}
-	ln := &c.lanes[position]
+	ln := &tr.lanes[position]
 	ln.qp = qp
-	ln.near = laneEnd{Port: port, Member: uint8(member), Endpoint: qp.Local, Scratch: path.Target{Addr: c.scratch, Key: m.scratch.RKey}}
+	ln.near = laneEnd{Port: port, Member: uint8(member), Endpoint: qp.Local, Scratch: path.Target{Addr: tr.scratch, Key: m.scratch.RKey}}
 	return nil
 }
 
-func (c *Context) closeQP(position int) error {
-	ln := &c.lanes[position]
+func (tr *Transport) closeQP(position int) error {
+	ln := &tr.lanes[position]
 	qp := ln.qp
 	if qp == nil {
 		return nil
@@ -183,37 +183,37 @@ func (c *Context) closeQP(position int) error {
 }
 
 // closeLane destroys the queue pair of a lane that leads to a rank, and with the last of those its member.
-func (c *Context) closeLane(position int) error {
-	ln := &c.lanes[position]
+func (tr *Transport) closeLane(position int) error {
+	ln := &tr.lanes[position]
 	if ln.qp == nil {
 		return nil
 	}
-	c.members[ln.member()].lanes--
-	return errs.Join(c.closeQP(position), c.closeIfIdle(ln.member()))
+	tr.members[ln.member()].lanes--
+	return errs.Join(tr.closeQP(position), tr.closeIfIdle(ln.member()))
 }
 
-func (c *Context) closeIfIdle(member int) error {
-	m := c.members[member]
+func (tr *Transport) closeIfIdle(member int) error {
+	m := tr.members[member]
 	if m.lanes > 0 {
 		return nil
 	}
-	c.members[member] = nil
-	return errs.Join(c.closeQP(c.FlushLane(member)), m.undo.Run())
+	tr.members[member] = nil
+	return errs.Join(tr.closeQP(tr.spec.FlushLane(member)), m.undo.Run())
 }
 
-func (c *Context) closeLanes() (err error) {
-	for position := range c.FlushLane(0) {
-		err = errs.Join(err, c.closeLane(position))
+func (tr *Transport) closeLanes() (err error) {
+	for position := range tr.spec.FlushLane(0) {
+		err = errs.Join(err, tr.closeLane(position))
 	}
 	return err
 }
 
 // Start implements [engine.Prover].
-func (c *Context) Start() {
-	c.announceDetours()
-	c.setUp = nil
+func (tr *Transport) Start() {
+	tr.announceDetours()
+	tr.setUp = nil
 	var cqs []*verbs.CQ
-	for index, m := range c.members {
+	for index, m := range tr.members {
 		if m == nil {
 			continue
 		}
@@ -222,24 +222,24 @@ func (c *Context) Start() {
 			_, found, _ = m.cq.Poll() // the data path reports a CQ that cannot be polled
 		}
 		budget := m.cq.Depth
-		if budget < c.withFlushLane(m.lanes)*c.depth {
+		if budget < tr.withFlushLane(m.lanes)*tr.depth {
 			budget -= min(slack, budget/4)
 		}
-		c.Data.AttachNIC(index, budget, datapath.Target{Addr: c.scratch, Key: m.scratch.LKey})
+		tr.spec.Data.AttachNIC(index, budget, datapath.Target{Addr: tr.scratch, Key: m.scratch.LKey})
 		cqs = append(cqs, m.cq.CQ)
-		c.polled = append(c.polled, index)
+		tr.polled = append(tr.polled, index)
 	}
-	c.Data.SetCQs(cqs)
-	for position := range c.lanes {
-		ln, data := &c.lanes[position], &c.Data.Lanes[position]
+	tr.spec.Data.SetCQs(cqs)
+	for position := range tr.lanes {
+		ln, data := &tr.lanes[position], &tr.spec.Data.Lanes[position]
 		if ln.qp == nil {
 			continue
 		}
 		data.Connect()
-		data.AttachQP(ln.qp.QP, ln.member(), c.depth)
+		data.AttachQP(ln.qp.QP, ln.member(), tr.depth)
 		data.AttachPeer(int(ln.far.Member), datapath.Target{Addr: ln.far.Scratch.Addr, Key: ln.far.Scratch.Key}, ln.maxMessage())
 	}
-	c.watch()
+	tr.watch()
 }
 
 func (ln *lane) maxMessage() uint32 {
@@ -251,11 +251,11 @@ func (ln *lane) String() string {
 	return fmt.Sprintf("%s QP %d to rank %d's %s QP %d", near, ln.qp.Number, ln.peer, far, ln.far.Endpoint.QP)
 }
 
-// Route implements [engine.Context].
-func (c *Context) Route(peer int) (nic, peerNIC string) {
-	ln := &c.lanes[c.Position(0, peer)]
+// Route implements [engine.Transport].
+func (tr *Transport) Route(peer int) (nic, peerNIC string) {
+	ln := &tr.lanes[tr.spec.Position(0, peer)]
 	return ln.near.Port.Address.Name, ln.far.Port.Address.Name
 }
 
-// Close implements [engine.Context].
-func (c *Context) Close() error { return c.undo.Run() }
+// Close implements [engine.Transport].
+func (tr *Transport) Close() error { return tr.undo.Run() }
