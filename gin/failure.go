@@ -12,6 +12,7 @@ import (
 	"keel/internal/clock"
 	"keel/internal/errs"
 	"keel/internal/identity"
+	"keel/internal/journal"
 	"keel/ncclnet"
 )
 
@@ -104,8 +105,12 @@ func (g *Group) fail(culprit int, err error) error {
 	if g.presence != nil {
 		g.presence.Fail(failure)
 	}
+	var reason error = failure
+	if culprit != g.rank {
+		reason = &journal.Relayed{Culprit: g.process(culprit), Err: failure}
+	}
 	for _, c := range g.conns {
-		c.Abort(failure)
+		c.Abort(reason)
 	}
 	// Other ranks may well be alive, so operations on them go on.
 	if g.engine != nil && culprit != g.rank {

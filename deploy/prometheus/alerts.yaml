@@ -19,9 +19,9 @@ groups:
         annotations:
           summary: Rank {{ $labels.rank }} on {{ $labels.instance }} has lost {{ $labels.peer }}
 
-      # One fault keeps every rank waiting, so there is one alert for each host. A signal may rightly take for ever.
+      # One fault keeps every rank waiting, so there is one alert for each host.
       - alert: KeelRequestStuck
-        expr: max by (instance) (keel_flow_oldest_request_seconds{kind!="signal"}) > 300
+        expr: max by (instance) (keel_flow_oldest_request_seconds) > 300
         labels:
           severity: critical
         annotations:
@@ -42,7 +42,7 @@ groups:
         annotations:
           summary: A connection on {{ $labels.instance }} has recovered more than 3 times in 15 minutes
 
-      # Those who only pass a wait on wait as much as they are waited for.
+      # Those who only pass a wait on wait as much as they are waited for. Only two-sided waits count.
       - alert: KeelRankSlow
         expr: |
           max by (name) (label_replace(rate(keel_peer_wait_seconds_total[5m]), "name", "$1", "peer", "(.*)"))

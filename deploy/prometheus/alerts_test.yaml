@@ -33,12 +33,10 @@ tests:
             exp_annotations:
               summary: Rank 0 on a has lost b pid 7
 
-  - name: a receive and a signal both take long
+  - name: a receive takes long
     interval: 1m
     input_series:
       - series: 'keel_flow_oldest_request_seconds{instance="a",pid="7",rank="0",net="1",flow="1",kind="receive",peer="b pid 7",nic="mlx5_0",peer_nic="mlx5_0"}'
-        values: 0+60x10
-      - series: 'keel_flow_oldest_request_seconds{instance="b",pid="7",rank="1",net="1",flow="1",kind="signal",peer="a pid 7",nic="mlx5_0",peer_nic="mlx5_0"}'
         values: 0+60x10
     alert_rule_test:
       - alertname: KeelRequestStuck

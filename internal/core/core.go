@@ -91,9 +91,8 @@ func Reopen(earlier Inventory, env settings.Env, l *ledger.Ledger, log logging.F
 	in.physical = len(in.devices)
 	in.Node = peer.NewNode(s, l, log, interfaces)
 	in.undo.Push(in.Node.Close)
-	in.Monitor = stat.Start(s, in.Transport, l, log, in.Node)
+	in.Monitor = stat.Start(s, in.Transport, l, log, in.Node, events)
 	in.undo.Push(in.Monitor.Close)
-	events.Describe(in.Node.Self().Identity(), in.Monitor.Waiting)
 	in.undo.Do(events.Close)
 	if in.Fabric == nil {
 		var speeds []int

@@ -31,13 +31,19 @@ func (j *Journal) requestDump(failure numbered) (written chan struct{}) {
 		j.kept = append(j.kept, failure)
 		j.hurry.Raise()
 	}
+	j.lastFailure = time.Now()
+	j.refresh()
+	return written
+}
+
+// refresh has the file written again. It needs j.mu.
+func (j *Journal) refresh() {
 	j.stale = true
 	if j.writer == nil {
 		j.writer = make(chan struct{})
 		// It is in no task group, because nobody can wait for a call on a file system that hangs.
 		go j.write(j.writer)
 	}
-	return written
 }
 
 // await waits for a channel of the writer's, which may be nil.
@@ -69,8 +75,12 @@ func (j *Journal) write(ended chan struct{}) {
 		case <-j.hurry:
 		default:
 		}
-		awaited, waits, due := j.awaited, j.waits, j.stale && !j.broken
-		j.awaited, j.waits, j.stale = nil, nil, false
+		awaited, due := j.awaited, j.stale && !j.broken
+		j.awaited, j.stale = nil, false
+		var waits func() []Event
+		if len(awaited) > 0 && !j.listed {
+			waits, j.listed = j.waits, true
+		}
 		if !due {
 			j.writer = nil
 		}

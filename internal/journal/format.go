@@ -70,6 +70,8 @@ const (
 	Abort Kind = "abort"
 	// Waiting names a peer with which requests were pending at the first error or abort.
 	Waiting Kind = "waiting"
+	// Resumed says that the process has outlived the failures before it. The next one counts as a first.
+	Resumed Kind = "resumed"
 )
 
 // Failure reports whether events of this kind lead to a dump.

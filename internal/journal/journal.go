@@ -20,6 +20,8 @@ const (
 	// ringSize events are kept, of at most maxText bytes each.
 	ringSize = 1024
 	maxText  = 1024
+	// outlived is how long after its last failure a process must still have traffic to have outlived it.
+	outlived = 10 * time.Second
 )
 
 // Journal is one instance's events. Any goroutine may use it.
@@ -37,6 +39,9 @@ type Journal struct {
 	oldest, count int
 	// kept is what the ring must not lose: the first error, the first abort, and the waits at the earlier of them.
 	kept []numbered
+	// listed says that those waits have been asked for. lastFailure is zero once the process has outlived it.
+	listed      bool
+	lastFailure time.Time
 	// firstDump has, for errors and for aborts, a channel that is closed once the first is in the file.
 	firstDump map[Kind]chan struct{}
 	// awaited is those of them that are open, and that the writer has yet to take.
@@ -95,8 +100,33 @@ func (j *Journal) Record(e Event) {
 	if j.dir == "" {
 		return
 	}
-	e.Time = time.Now().UTC()
 	j.mu.Lock()
+	n := j.add(e)
+	var written chan struct{}
+	if e.Kind.Failure() && !j.broken && !j.closed {
+		written = j.requestDump(n)
+	}
+	j.mu.Unlock()
+	j.await(written)
+}
+
+// NoteTraffic says that the process is posting requests. Some errors end nothing, and a job may
+// rebuild what it has aborted. Neither is to be taken for the cause of a failure hours later.
+func (j *Journal) NoteTraffic() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.lastFailure.IsZero() || time.Since(j.lastFailure) < outlived || j.broken || j.closed {
+		return
+	}
+	j.kept = []numbered{j.add(Event{Kind: Resumed, Text: "traffic goes on, so the process has outlived its earlier failures"})}
+	j.lastFailure, j.listed = time.Time{}, false
+	clear(j.firstDump)
+	j.refresh()
+}
+
+// add needs j.mu.
+func (j *Journal) add(e Event) numbered {
+	e.Time = time.Now().UTC()
 	n := j.number(e)
 	if len(j.ring) < ringSize {
 		j.ring = append(j.ring, n)
@@ -104,12 +134,7 @@ func (j *Journal) Record(e Event) {
 		j.ring[j.oldest] = n
 		j.oldest = (j.oldest + 1) % ringSize
 	}
-	var written chan struct{}
-	if e.Kind.Failure() && !j.broken && !j.closed {
-		written = j.requestDump(n)
-	}
-	j.mu.Unlock()
-	j.await(written)
+	return n
 }
 
 // number needs j.mu.

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"keel/internal/identity"
@@ -88,6 +89,34 @@ func TestAFloodLosesNeitherTheFirstFailureNorTheLast(t *testing.T) {
 	if slices.ContainsFunc(d.Lines, func(e Event) bool { return len(e.Text) > maxText }) {
 		t.Error("a text is not bounded")
 	}
+}
+
+func TestAFailureAfterOneThatWasOutlivedCountsAsAFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir := t.TempDir()
+		j, end := open(dir, Event{Kind: Waiting})
+		defer end()
+		expect := func(want ...Kind) {
+			t.Helper()
+			time.Sleep(2 * rest)
+			var got []Kind
+			for _, e := range readOnlyDump(t, dir).Lines {
+				got = append(got, e.Kind)
+			}
+			if !slices.Equal(got, want) {
+				t.Fatalf("want %s, got %s", want, got)
+			}
+		}
+		j.Record(Event{Kind: Error})
+		j.NoteTraffic()
+		expect(Error, Waiting)
+		time.Sleep(outlived)
+		j.NoteTraffic()
+		j.NoteTraffic()
+		expect(Error, Resumed)
+		j.Record(Event{Kind: Abort})
+		expect(Error, Resumed, Abort, Waiting)
+	})
 }
 
 func TestAnUnusableDirectoryCostsOneWarning(t *testing.T) {

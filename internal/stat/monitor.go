@@ -39,10 +39,13 @@ type Monitor struct {
 	transport settings.Transport
 	ledger    *ledger.Ledger
 	log       logging.Func
+	events    *journal.Journal
 	tasks     task.Group
 	cancel    context.CancelFunc
 	listener  *sock.Listener
 	relay     *gather.Relay
+	// jobReaders counts those who are waiting for the answer of a whole job.
+	jobReaders atomic.Int32
 	// watched wakes the sampler when watchedUntil has changed.
 	watched task.Signal
 
@@ -57,13 +60,14 @@ type Monitor struct {
 }
 
 // Start returns a running monitor. A job goes on without its socket if need be.
-func Start(s *settings.Settings, t settings.Transport, l *ledger.Ledger, log logging.Func, node *peer.Node) *Monitor {
+func Start(s *settings.Settings, t settings.Transport, l *ledger.Ledger, log logging.Func, node *peer.Node, events *journal.Journal) *Monitor {
 	ctx, cancel := context.WithCancel(context.Background())
 	m := &Monitor{
-		self: node.Self().Identity(), settings: s, transport: t, ledger: l, log: log, cancel: cancel, watched: task.NewSignal(),
+		self: node.Self().Identity(), settings: s, transport: t, ledger: l, log: log, events: events, cancel: cancel, watched: task.NewSignal(),
 		sources: map[uint64]*source{}, waits: map[party]*peerWait{}, lastSample: time.Now(),
 	}
 	m.tasks = task.Group{Ledger: l, Panicked: func(err error) { log.Warnf("%v", err) }}
+	events.Describe(m.self, m.waiting)
 	m.joinQueries(node)
 	if s.Stat {
 		m.listen(ctx)
@@ -121,9 +125,9 @@ func (m *Monitor) Report() Report {
 	return r
 }
 
-// Waiting returns an event for each peer with which a request is pending, the longest wait first.
+// waiting returns an event for each peer with which a request is pending, the longest wait first.
 // It takes no owner word, so the holder of one may wait for it.
-func (m *Monitor) Waiting() []journal.Event {
+func (m *Monitor) waiting() []journal.Event {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	byPeer := map[party]journal.Event{}

@@ -79,6 +79,8 @@ type Flow struct {
 	Requests   uint64        `json:"requests"`
 	Pending    uint64        `json:"pending"`
 	Recoveries uint64        `json:"recoveries"`
+	// Culprit is set where this process has only passed on another's failure.
+	Culprit identity.Process `json:"culprit,omitzero"`
 	// OldestSeconds is how long the oldest request has been pending, at least.
 	OldestSeconds float64 `json:"oldest_seconds"`
 	// TransitSeconds is the time in which data that the peer had room for was on its way. Of the flows

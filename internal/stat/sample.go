@@ -137,6 +137,9 @@ func (m *Monitor) sample(each func(Flow)) {
 	if p.waited || p.moved {
 		m.lastActive = p.now
 	}
+	if p.moved {
+		m.events.NoteTraffic()
+	}
 	m.flowCount = p.flows
 }
 

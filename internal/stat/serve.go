@@ -19,7 +19,9 @@ const (
 	acceptPause  = 2 * time.Second
 	// maxReaders bounds the descriptors that keel stat can cost a process. Further readers wait in the backlog.
 	maxReaders = 4
-	maxRequest = 1 << 10
+	// maxJobReaders leaves room for those who only read a report, and stay no longer than that takes.
+	maxJobReaders = 3
+	maxRequest    = 1 << 10
 )
 
 // Request is what a reader may send, as JSON, once it has the report.
@@ -83,14 +85,30 @@ func (m *Monitor) answer(c *sock.Conn) error {
 	if request.Job == nil || !request.Job.Valid() {
 		return nil
 	}
-	if err := c.SetDeadline(time.Now().Add(request.Job.Limit() + replyTimeout)); err != nil {
+	return m.answerForJob(c, *request.Job)
+}
+
+// answerForJob returns when the reader leaves, as it does once it has all. If that is
+// early, the query runs its course all the same: other processes are counting on this one.
+func (m *Monitor) answerForJob(c *sock.Conn, q gather.Query) error {
+	if err := c.SetDeadline(time.Now().Add(q.Limit() + replyTimeout)); err != nil {
 		return err
 	}
-	// If the reader leaves, the query runs its course all the same: other processes are counting on this one.
-	if err := m.relay.Ask(*request.Job, func(lines []byte) { _ = c.WriteAll(lines) }); err != nil {
-		return err
+	deliver := func(lines []byte) { _ = c.WriteAll(lines) }
+	busy, _ := json.Marshal(Record{Missing: &gather.Missing{Process: m.self, Reason: gather.Busy}})
+	busy = append(busy, '\n')
+	defer m.jobReaders.Dec()
+	if m.jobReaders.Inc() > maxJobReaders {
+		return c.WriteAll(append(busy, '\n'))
 	}
-	return c.WriteAll([]byte("\n"))
+	m.tasks.Go(func() {
+		if m.relay.Ask(q, deliver) != nil {
+			deliver(busy)
+		}
+		deliver([]byte("\n"))
+	})
+	_, err := io.Copy(io.Discard, io.LimitReader(c, maxRequest))
+	return err
 }
 
 // joinQueries has the monitor answer the queries that its peers pass on.

@@ -61,10 +61,11 @@ type Link struct {
 	Recoveries        uint64           `json:"recoveries"`
 	// Waited is the share of the time in which a request was pending with this peer, on any link.
 	// InTransit is that in which data was on its way over this link.
-	Waited    float64       `json:"waited"`
-	InTransit float64       `json:"in_transit"`
-	Error     string        `json:"error,omitempty"`
-	Cause     journal.Cause `json:"cause,omitempty"`
+	Waited    float64          `json:"waited"`
+	InTransit float64          `json:"in_transit"`
+	Error     string           `json:"error,omitempty"`
+	Cause     journal.Cause    `json:"cause,omitempty"`
+	Culprit   identity.Process `json:"culprit,omitzero"`
 	Avoided
 }
 
@@ -133,7 +134,7 @@ func (l *Link) add(f *Flow, was Flow, elapsed time.Duration) {
 	l.OldestSeconds = max(l.OldestSeconds, f.OldestSeconds)
 	l.InTransit += f.TransitSeconds - was.TransitSeconds
 	if l.Error == "" {
-		l.Error, l.Cause = f.Error, f.Cause
+		l.Error, l.Cause, l.Culprit = f.Error, f.Cause, f.Culprit
 	}
 	if elapsed > 0 {
 		l.BytesPerSecond += float64(f.Bytes-min(was.Bytes, f.Bytes)) / elapsed.Seconds()

@@ -50,7 +50,7 @@ func TestStatGathersAJobFromOneProcess(t *testing.T) {
 		return len(all) == 3 && all[1].Withheld && len(all[1].Links) == 0 && all[2].PID == ranks[2].Process.Pid && all[2].Received > 0
 	})
 	// So few samples make nobody slow.
-	New(t, "stat --job --strict -i 10ms --timeout 1m"+first).Exits(0).Says("of which 3 answered", "Every open link is sound")
+	New(t, "stat --job --strict -i 10ms --timeout 1m"+first).Exits(0).Says("of which 3 answered", "Every open link is sound", "raise --interval")
 
 	ranks[2].Signal(syscall.SIGSTOP)
 	finding := fmt.Sprintf("\nsilent rank 2 on %s (pid %d): ", hostname(), ranks[2].Process.Pid)
@@ -88,6 +88,21 @@ func TestManyQueriesCostFewDescriptors(t *testing.T) {
 	})
 }
 
+func TestLongQueriesMakeNobodySilent(t *testing.T) {
+	t.Parallel()
+	job := PIDs(running(t, 1)...)
+	var queries []*Process
+	for range 6 {
+		queries = append(queries, New(t, "stat --job --strict -i 5m --timeout 1m"+job).Start())
+	}
+	Eventually(t, queries[0], func() bool {
+		return strings.Contains(New(t, "stat --job --strict -i 10ms --timeout 1m"+job).Exits(0).Out.String(), "Incomplete")
+	})
+	if p := New(t, "stat --json -i 10ms --timeout 1m"+job).Exits(0); slices.ContainsFunc(p.Findings(), func(f Finding) bool { return f.Kind == "silent" }) {
+		t.Errorf("got %s", p)
+	}
+}
+
 func TestStatShowsATargetAndItsWaitForASignal(t *testing.T) {
 	t.Parallel()
 	put := strings.Replace(Endless, "sendrecv", "put", 1)
@@ -98,7 +113,7 @@ func TestStatShowsATargetAndItsWaitForASignal(t *testing.T) {
 	// Its last put may be pending too, which is then as old a wait.
 	ranks[1].Signal(syscall.SIGSTOP)
 	viewUntil(t, PIDs(ranks[0]), func(v jobView) bool { return len(v.Attention) == 1 && v.Attention[0].Kind == "waiting" })
-	New(t, "stat --prometheus"+PIDs(ranks[0])).Exits(0).Says(`kind="signal"`, `kind="target"`, "keel_peer_wait_seconds_total{", `peer_rank="1"`)
+	New(t, "stat --prometheus"+PIDs(ranks[0])).Exits(0).Says("keel_signal_wait_age_seconds{", "keel_target_bytes_total{", "keel_peer_wait_seconds_total{", `peer_rank="1"`)
 
 	// An RDMA NIC serves puts unseen, so their origin has to tell.
 	verbs := New(t, put, hardware(t, "ok")...).Await(Begun)

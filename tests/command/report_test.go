@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -73,7 +74,7 @@ func writeDumps(t *testing.T, host string, events map[int]string) (dir string) {
 			e := object{"time": at, "kind": word, "peer": process(peer), "text": host, "seconds": 600}
 			if word == "pending" {
 				e["kind"], e["seconds"] = "waiting", 0
-			} else if word != "abort" && word != "waiting" {
+			} else if !slices.Contains([]string{"abort", "waiting", "resumed"}, word) {
 				e["kind"], e["cause"] = "error", word
 			}
 			must(t, lines.Encode(e))
@@ -86,6 +87,8 @@ func writeDumps(t *testing.T, host string, events map[int]string) (dir string) {
 func TestReportFollowsFailuresAndNotClocks(t *testing.T) {
 	for want, events := range map[string]map[int]string{
 		"failed 0":      {0: "local 1", 1: "reported 0", 2: "reported 1"},
+		"died 7":        {0: "died 7", 1: "local 0, resumed 1, reported 0", 2: "local 0, resumed 2"},
+		"failed 2":      {2: "local 0, resumed 2"},
 		"failed 5":      {0: "reported 5", 1: "reported 0"},
 		"died 5":        {0: "died 5", 1: "died 0", 2: "unreachable 5", 3: "abort 2, waiting 2"},
 		"left 5":        {0: "left 5", 1: "reported 0"},
@@ -107,8 +110,10 @@ func TestReportFollowsFailuresAndNotClocks(t *testing.T) {
 }
 
 func TestReportKeepsNamesAsText(t *testing.T) {
-	const host = "\x1b[2J\"\nFirst cause: %s"
-	c, report := Report(t, writeDumps(t, host, map[int]string{0: "died 1"}))
+	const host = "\u009b\x1b[2J\"\nFirst cause: %s"
+	dir := writeDumps(t, host, map[int]string{0: "died 1"})
+	New(t, "report --json "+dir).Exits(0).Says(`\u009b\u001b[2J`)
+	c, report := Report(t, dir)
 	if text := report.Out.String(); c.Process.Host != host+"1" || strings.Contains(text, "\x1b") || strings.Count(text, "\nFirst cause") != 1 {
 		t.Errorf("got %+v from %s", c, report)
 	}

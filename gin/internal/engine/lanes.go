@@ -77,6 +77,7 @@ func (e *Engine) newLanes(ctx context.Context, indices, stride, trafficClass int
 		return nil, errs.Join(fmt.Errorf("creating a context: %w", err), l.Close())
 	}
 	l.undo.Do(l.Instance.Monitor.Track(l.flows))
+	l.undo.Do(l.recordClosing)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.indices += indices

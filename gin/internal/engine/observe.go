@@ -62,6 +62,8 @@ func causeOf(err error) journal.Cause {
 		return journal.Left
 	case errs.ClassOf(err) == errs.Remote:
 		return journal.Unreachable
+	case errors.As(err, new(*RankError)): // the group has given that rank up
+		return journal.Reported
 	}
 	return journal.Local
 }
@@ -69,7 +71,7 @@ func causeOf(err error) journal.Cause {
 // GroupFailure returns the event for a group's first failure. If that is a connection's, the connection has recorded how it came about.
 func GroupFailure(culprit identity.Process, itself bool, err error) journal.Event {
 	e := failure(culprit, itself, err)
-	if e.Cause == journal.Unreachable {
+	if !itself && e.Cause != journal.Left {
 		e.Cause = journal.Reported
 	}
 	return e
@@ -95,4 +97,14 @@ func (l *Lanes) recordError(err error, met bool) {
 		}
 	}
 	l.Instance.Journal.Record(failure(identity.Process{}, true, l.Data.Anchor().Named(err)))
+}
+
+// recordClosing takes lanes that are closed with operations pending for an abort.
+func (l *Lanes) recordClosing() {
+	for _, f := range l.flows() {
+		if f.Kind == stat.OneSided && f.Pending > 0 && f.Error == "" {
+			l.Instance.Journal.Record(journal.Event{Kind: journal.Abort, Peer: f.Process, NIC: f.NIC, PeerNIC: f.PeerNIC, Text: l.Data.Anchor().Name() + ": closed with operations pending"})
+			return
+		}
+	}
 }

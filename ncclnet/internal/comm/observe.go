@@ -31,6 +31,9 @@ func (c *Comm) flows() []stat.Flow {
 		f.State = "closed"
 	case err != nil:
 		f.State, f.Error, f.Cause = "failed", err.Error(), c.causeOf(err)
+		if relayed, ok := errors.AsType[*journal.Relayed](err); ok {
+			f.Cause, f.Culprit = "", relayed.Culprit
+		}
 	case c.Channel.Quiet() > 0:
 		f.State = "suspect"
 	}
@@ -73,6 +76,7 @@ func (c *Comm) record(kind journal.Kind, cause journal.Cause, text string) {
 func (c *Comm) recordError(err error, met bool) {
 	switch cause := c.causeOf(err); {
 	case met && cause != journal.Left, c.closed.Load(): // it has been recorded, or concerns nobody
+	case errors.As(err, new(*journal.Relayed)): // whoever passes it on has recorded it
 	case errors.As(err, new(abortError)):
 		c.record(journal.Abort, "", err.Error())
 	case cause == journal.Left && !met:

@@ -44,6 +44,16 @@ func TestDoctorNamesALostRail(t *testing.T) {
 	}
 }
 
+func TestDoctorNamesAnExtraPort(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	ranks := c.prepare("doctor", "KEEL_RENDEZVOUS=10.78.1.1:29600", "NCCL_SOCKET_IFNAME=rail1")
+	ranks[1].Env = append(ranks[1].Env, "NCCL_SOCKET_IFNAME=rail")
+	if p := command.AllExit(1, ranks...).Says("node1 (rank 1): rail0 is on rail 0, where most hosts have no port"); strings.Contains(p.Out.String(), "Bring that port up") {
+		t.Errorf("the other hosts are blamed by %s", p)
+	}
+}
+
 // The kernel routes the whole subnet through rail0, which would hide what rail1 does.
 func TestDoctorTellsInterfacesOfOneSubnetApart(t *testing.T) {
 	t.Parallel()

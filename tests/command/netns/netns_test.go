@@ -127,6 +127,22 @@ func TestStatSeesIntoContainers(t *testing.T) {
 
 const nobody = 65534
 
+// A rootless container's user calls itself root, and knows the host's root only as nobody.
+func TestStatSeesIntoAUserNamespace(t *testing.T) {
+	const user = 1234
+	keel := command.Copy(t, command.Keel(t), bytes.Clone)
+	as := func(uid uint32, argv ...string) *command.Process {
+		p := command.Program(t, nil, argv...)
+		p.Dir, p.SysProcAttr.Credential = "/", &syscall.Credential{Uid: uid, Gid: uid}
+		return p
+	}
+	job := as(user, append([]string{"unshare", "--user", "--map-root-user", keel}, strings.Fields(command.Endless)...)...).Await(command.Begun)
+	pid := fmt.Sprint(job.Process.Pid)
+	as(0, keel, "stat", "-i", "10ms", "-p", pid).Exits(0).Says("Ledger")
+	as(user, keel, "stat", "-i", "10ms").Exits(0).Says("pid "+pid, "Ledger")
+	as(nobody, keel, "stat", "-i", "10ms", "-p", pid).Exits(3)
+}
+
 func TestStatIsPrivate(t *testing.T) {
 	job := command.New(t, command.Endless).Await(command.Begun)
 	command.New(t, "stat -i 10ms"+command.PIDs(job)).Exits(0)

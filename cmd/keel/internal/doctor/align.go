@@ -41,8 +41,37 @@ func alignRails(hosts []*host) {
 		model := models[h.Transport]
 		if len(h.rails()) < len(model.rails()) {
 			h.matchRails(model)
-			h.explainMissingRails(model)
 		}
+	}
+	for transport, model := range models {
+		alike := slices.DeleteFunc(slices.Clone(hosts), func(h *host) bool { return h.Transport != transport })
+		for rail := range model.rails() {
+			explainRail(alike, model, rail)
+		}
+	}
+}
+
+// explainRail names the hosts that lack a rail, or if those are the most, the hosts that have it.
+func explainRail(hosts []*host, model *host, rail int) {
+	const sameEverywhere = "choose the same ones everywhere with NCCL_IB_HCA or NCCL_SOCKET_IFNAME."
+	having := slices.DeleteFunc(slices.Clone(hosts), func(h *host) bool { return h.port(rail) == nil })
+	extra := 2*len(having) < len(hosts)
+	for _, h := range hosts {
+		var problem, fix string
+		switch p := h.port(rail); {
+		case p != nil && extra:
+			problem, fix = fmt.Sprintf("%s is on rail %d, where most hosts have no port", p.Name, rail), "Leave that port out: "+sameEverywhere
+		case p == nil && !extra:
+			problem, fix = h.whyNoPort(model, rail), "Bring that port up, or "+sameEverywhere
+		default:
+			continue
+		}
+		l := warning
+		if next := h.port(rail + 1); next != nil {
+			l = fault
+			problem += fmt.Sprintf("; NCCL numbers the ports that are in use, and would pair %s with another rail", next.Name)
+		}
+		h.Findings.addf(l, "cluster", fix, "%s", problem)
 	}
 }
 
@@ -77,23 +106,13 @@ func (p *port) likeness(other *port) (score int) {
 	return score
 }
 
-func (h *host) explainMissingRails(model *host) {
-	for rail, theirs := range model.rails() {
-		if h.port(rail) != nil {
-			continue
+func (h *host) whyNoPort(model *host, rail int) string {
+	theirs := model.rails()[rail]
+	for _, p := range slices.Concat(h.Ports, h.Interfaces) {
+		// A rejected RDMA port has its number after its name.
+		if p.Rejected != "" && (p.Name == theirs.Name || strings.HasPrefix(p.Name, theirs.Name+" port ")) {
+			return fmt.Sprintf("%s, its port on rail %d, is not in use: %s", p.Name, rail, p.Rejected)
 		}
-		problem := fmt.Sprintf("no port is on rail %d, where %s has %s", rail, model, theirs.Name)
-		for _, p := range slices.Concat(h.Ports, h.Interfaces) {
-			// A rejected RDMA port has its number after its name.
-			if p.Rejected != "" && (p.Name == theirs.Name || strings.HasPrefix(p.Name, theirs.Name+" port ")) {
-				problem = fmt.Sprintf("%s, its port on rail %d, is not in use: %s", p.Name, rail, p.Rejected)
-			}
-		}
-		l := warning
-		if next := h.port(rail + 1); next != nil {
-			l = fault
-			problem += fmt.Sprintf("; NCCL numbers the ports that are left, and would pair %s with another rail", next.Name)
-		}
-		h.Findings.addf(l, "cluster", "Bring that port up, or choose the same ones everywhere with NCCL_IB_HCA or NCCL_SOCKET_IFNAME.", "%s", problem)
 	}
+	return fmt.Sprintf("no port is on rail %d, where %s has %s", rail, model, theirs.Name)
 }

@@ -53,8 +53,27 @@ type inquiry struct {
 	dead map[identity.ID]bool
 }
 
-// firstCause takes the events of each dump in their order.
-func firstCause(events []*entry) (first *cause) {
+// firstCause takes the events of each dump in their order. Failures that were outlived count only if there are no others.
+func firstCause(events []*entry) *cause {
+	var final []*entry
+	resumed := map[identity.ID]bool{}
+	for _, e := range slices.Backward(events) {
+		if e.Kind == journal.Resumed {
+			resumed[e.Process.ID] = true
+		} else if !resumed[e.Process.ID] {
+			final = append(final, e)
+		}
+	}
+	slices.Reverse(final)
+	first := firstAmong(final)
+	if first == nil {
+		return firstAmong(events)
+	}
+	first.Dumped = first.Dumped || resumed[first.Process.ID]
+	return first
+}
+
+func firstAmong(events []*entry) (first *cause) {
 	in := &inquiry{histories: map[identity.ID]*history{}, lost: map[identity.ID]map[identity.ID]bool{}, dead: map[identity.ID]bool{}}
 	var failed []*history
 	for _, e := range events {
@@ -205,6 +224,8 @@ func (in *inquiry) explainWaits(h *history) *cause {
 	for _, w := range h.waits {
 		var c *cause
 		switch peer := in.failure(w.Peer); {
+		case peer == nil && in.dead[w.Peer.ID]:
+			c = in.blame("died", w.Peer, w, hasDied)
 		case peer == nil:
 			c = in.blame("stalled", w.Peer, w, "kept others waiting until they aborted; it was hung in its own code, stopped, or waiting for another itself")
 			c.Time = w.Time.Add(-time.Duration(min(w.Seconds, 1e9) * float64(time.Second)))

@@ -57,11 +57,16 @@ func (r *report) essentials() []*entry {
 		kind          journal.Kind
 		cause         journal.Cause
 		warning       string
+		resumptions   int
 	}
 	seen := map[gist]bool{}
+	resumptions := map[identity.ID]int{}
 	var events []*entry
 	for _, e := range r.Timeline {
-		g := gist{process: e.Process.ID, peer: e.Peer.ID, kind: e.Kind, cause: e.Cause}
+		if e.Kind == journal.Resumed {
+			resumptions[e.Process.ID]++
+		}
+		g := gist{process: e.Process.ID, peer: e.Peer.ID, kind: e.Kind, cause: e.Cause, resumptions: resumptions[e.Process.ID]}
 		if e.Kind == journal.Warning {
 			g.warning = e.Text
 		}
@@ -71,6 +76,12 @@ func (r *report) essentials() []*entry {
 		seen[g] = true
 	}
 	first := slices.IndexFunc(events, func(e *entry) bool { return e.Kind.Failure() })
+	// Failures that were outlived are not to crowd the cause out.
+	if c := r.FirstCause; c != nil {
+		if at := slices.IndexFunc(events, func(e *entry) bool { return !e.Time.Before(c.Evidence.Time) }); at >= first+mostEvents-mostBefore {
+			first = at
+		}
+	}
 	events = events[max(first-mostBefore, 0):]
 	return events[:min(len(events), mostEvents)]
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"unicode"
+	"unicode/utf16"
 	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
@@ -93,9 +94,27 @@ func (o *Output) Result(value any, text func()) error {
 		text()
 		return nil
 	}
-	encoder := json.NewEncoder(o)
+	var line strings.Builder
+	encoder := json.NewEncoder(&line)
 	encoder.SetEscapeHTML(false)
-	return encoder.Encode(value)
+	err := encoder.Encode(value)
+	o.write(os.Stdout, escapeInvisible(line.String()), false)
+	return err
+}
+
+// escapeInvisible takes JSON, whose encoder lets through some characters that a terminal acts on.
+func escapeInvisible(text string) string {
+	var b strings.Builder
+	for _, r := range text {
+		if r == '\n' || unicode.IsPrint(r) {
+			b.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&b, `\u%04x`, unit)
+		}
+	}
+	return b.String()
 }
 
 // Visible spells out control characters: much of what is printed comes from files and peers.

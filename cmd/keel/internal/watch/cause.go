@@ -15,6 +15,7 @@ import (
 func (v *view) findCauses() []verdict {
 	tiers := [][]verdict{
 		slices.Concat(v.absentAs(dead, "failed"), v.failedBy(journal.Local), v.absentAs(stopped, "silent"), v.cutOff(), v.troubledLinks()),
+		v.blamedByGroups(),
 		slices.Concat(v.absentAs(gone, "failed"), v.failedBy(journal.Reported), v.failedBy(journal.Left)),
 		v.idleRanks(),
 		slices.Concat(v.slowLinks(), v.slowRanks()),
@@ -31,14 +32,14 @@ func (v *view) findCauses() []verdict {
 		found = append(found, tier...)
 	}
 	// These hold nobody up, and so explain nothing.
-	return slices.Concat(found, v.detours(), v.slowMembers(), v.absentAs(busy, "silent"))
+	return slices.Concat(found, v.detours(), v.slowMembers())
 }
 
 // parts gives the processes that are connected, however indirectly, the same one of them. A host may run several jobs.
 func (v *view) parts() map[*process]*process {
 	neighbours := map[*process][]*process{}
 	for _, p := range v.Processes {
-		for _, other := range slices.Concat(p.peers(), p.asked) {
+		for _, other := range slices.Concat(p.peers(), p.asked, v.culpritsOf(p)) {
 			neighbours[p] = append(neighbours[p], other)
 			neighbours[other] = append(neighbours[other], p)
 		}
@@ -86,6 +87,28 @@ func (v *view) absentAs(why absence, kind string) (found []verdict) {
 	for _, p := range v.Processes {
 		if p.absence == why {
 			found = append(found, v.verdict(kind, p, ": "+p.Error+said[p]))
+		}
+	}
+	return found
+}
+
+// culpritsOf returns the processes whose failures one has passed on to its group.
+func (v *view) culpritsOf(p *process) (culprits []*process) {
+	for _, l := range p.Links {
+		if culprit := v.byID[l.Culprit.ID]; culprit != nil {
+			culprits = append(culprits, culprit)
+		}
+	}
+	return culprits
+}
+
+// blamedByGroups names each process for which a group has failed, once.
+func (v *view) blamedByGroups() (found []verdict) {
+	seen := map[*process]bool{}
+	for l := range v.links {
+		if culprit := v.byID[l.Culprit.ID]; culprit != nil && !seen[culprit] {
+			seen[culprit] = true
+			found = append(found, v.verdict("failed", culprit, ": "+l.Error))
 		}
 	}
 	return found

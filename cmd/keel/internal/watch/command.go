@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"keel/cmd/keel/internal/ui"
@@ -28,6 +29,10 @@ type Command struct {
 	Count         int            `short:"n" xor:"mode" placeholder:"N" help:"Repeat this often."`
 	Prometheus    bool           `xor:"mode" help:"Print the counters in Prometheus' text format."`
 	Listen        string         `xor:"mode" placeholder:"HOST:PORT" help:"Serve the counters at /metrics, to anyone who can reach that address."`
+
+	out *ui.Output
+	// warned has the texts of the warnings so far.
+	warned sync.Map
 }
 
 func (c *Command) interval() time.Duration {
@@ -55,6 +60,7 @@ func (c *Command) Validate() error {
 
 // Run shows the instances.
 func (c *Command) Run(ctx context.Context, out *ui.Output) error {
+	c.out = out
 	switch {
 	case out.JSON && (c.Prometheus || c.Listen != ""):
 		return ui.UsageError("choose one of --json and Prometheus' format")

@@ -24,6 +24,7 @@ const ownNamespace = 0
 // find lists the sockets of the instances that are wanted.
 func (c *Command) find(proc procfs.FS) ([]*instance, error) {
 	named := ownPIDs(proc, c.PID)
+	ownNamed := slices.ContainsFunc(c.PID, isOwn)
 	var all []*instance
 	// A connection that waits to be accepted is listed under its listener's name.
 	seen := map[stat.Socket]bool{}
@@ -37,7 +38,11 @@ func (c *Command) find(proc procfs.FS) ([]*instance, error) {
 		for _, row := range table.Rows {
 			name, abstract := strings.CutPrefix(row.Path, "@")
 			s, ok := stat.ParseSocket(name)
-			if !abstract || !ok || seen[s] || !stat.MayRead(os.Geteuid(), s.UID) || len(c.PID) > 0 && !slices.Contains(named, s.PID) {
+			if !abstract || !ok || seen[s] || len(c.PID) > 0 && !slices.Contains(named, s.PID) {
+				continue
+			}
+			// In a user namespace, this user's process goes by another user's number.
+			if !stat.MayRead(os.Geteuid(), s.UID) && !ownNamed && !isOwn(s.PID) {
 				continue
 			}
 			seen[s] = true
@@ -77,13 +82,13 @@ func (c *Command) namespaces(proc procfs.FS) []int {
 	return namespaces
 }
 
-// dial also learns the name of the instance's host, which a process that is stopped cannot tell.
-func (in *instance) dial(ctx context.Context) (conn net.Conn, err error) {
+// dial connects as a user. It also learns the name of the instance's host, which a process that is stopped cannot tell.
+func (in *instance) dial(ctx context.Context, user int) (conn net.Conn, err error) {
 	connect := func() {
 		in.host, _ = os.Hostname() // it is only a label
 		conn, err = new(net.Dialer).DialContext(ctx, "unix", "@"+in.socket.String())
 	}
-	if in.namespace == ownNamespace {
+	if in.namespace == ownNamespace && user == os.Geteuid() {
 		connect()
 		return conn, err
 	}
@@ -92,14 +97,47 @@ func (in *instance) dial(ctx context.Context) (conn net.Conn, err error) {
 		defer close(done)
 		// The thread is never unlocked, and so ends with the goroutine.
 		runtime.LockOSThread()
-		err = enter(in.namespace, "net")
+		err = in.moveIn(user)
 		if err == nil {
-			_ = enter(in.namespace, "uts")
 			connect()
 		}
 	}()
 	<-done
 	return conn, err
+}
+
+// moveIn gives the calling thread the instance's network and host name, and a user.
+func (in *instance) moveIn(user int) error {
+	if in.namespace != ownNamespace {
+		if err := enter(in.namespace, "net"); err != nil {
+			return err
+		}
+		_ = enter(in.namespace, "uts")
+	}
+	// Unlike the library's function, the raw call changes this thread alone.
+	const unchanged = ^uintptr(0)
+	if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uintptr(user), unchanged); errno != 0 {
+		return fmt.Errorf("pid %d cannot be read as user %d (%w); %w", in.pid, user, errno, errNoEntry)
+	}
+	return nil
+}
+
+// isOwn reports whether a process is this user's.
+func isOwn(pid int) bool {
+	var info unix.Stat_t
+	return unix.Stat(fmt.Sprint("/proc/", pid), &info) == nil && int(info.Uid) == os.Geteuid()
+}
+
+// isKnownAs reports whether one of this host's users has a number in a process's user namespace.
+func isKnownAs(pid, user, number int) bool {
+	table, _ := os.ReadFile(fmt.Sprintf("/proc/%d/uid_map", pid)) // a process that is out of sight has no entries
+	for line := range strings.Lines(string(table)) {
+		var inside, outside, count int
+		if _, err := fmt.Sscan(line, &inside, &outside, &count); err == nil && user >= outside && user-outside < count {
+			return inside+user-outside == number
+		}
+	}
+	return false
 }
 
 // errNoEntry marks a process that may well be sound.

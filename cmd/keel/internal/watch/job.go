@@ -71,15 +71,18 @@ type absence int
 
 const (
 	present absence = iota
-	busy
+	// unheard is a peer of which no word has come, good or bad.
+	unheard
 	stopped
 	unreachable
+	busy
 	// gone is a process that has closed or aborted its connections, and dead one that ended without a word.
 	gone
 	dead
 )
 
 var absences = map[absence]string{
+	unheard:     "the query did not reach it, or its answer came too late",
 	busy:        "it is answering too many other queries; ask again",
 	stopped:     "no answer, although its host gives one: it is stopped, frozen or under a debugger",
 	unreachable: "its host does not answer: the link to it is cut, or the host is down",
@@ -123,6 +126,11 @@ func assemble(starts []*instance) *view {
 		return cmp.Or(cmp.Compare(a.Rank, b.Rank), cmp.Compare(a.Host, b.Host), cmp.Compare(a.PID, b.PID))
 	})
 	v.Verdicts = v.findCauses()
+	for _, p := range v.Processes {
+		if p.absence == unheard || p.absence == busy {
+			v.Unheard++
+		}
+	}
 	return v
 }
 
@@ -143,6 +151,9 @@ func (v *view) addMissing(missing []*gather.Missing) {
 			if why := l.tellsOfPeer(); why != present && l.Process.ID != "" {
 				v.absent(l.Process, why)
 			}
+			if l.Culprit.ID != "" {
+				v.absent(l.Culprit, unheard)
+			}
 		}
 	}
 }
@@ -156,10 +167,10 @@ func (l *link) tellsOfPeer() absence {
 		return gone
 	case l.Cause == journal.Unreachable, l.State == "suspect":
 		return unreachable
-	case l.twoSided() && l.age() >= longWait:
-		return stopped
+	case l.State == "closed":
+		return present
 	}
-	return present
+	return unheard
 }
 
 // absent returns a process, and unless it has reported records why not.

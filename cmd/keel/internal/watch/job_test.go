@@ -27,6 +27,8 @@ type simulated struct {
 	inbox      chan letter
 	// A mute process takes messages and acts on none. The kernel of one that is cut off does not answer either.
 	mute, cutOff bool
+	// A late one passes the query on, and gives no report in time.
+	late bool
 }
 
 type letter struct {
@@ -158,6 +160,9 @@ func (p *simulated) receive(ctx context.Context) {
 }
 
 func (p *simulated) report(ctx context.Context, window time.Duration) json.RawMessage {
+	if p.late {
+		window = time.Hour
+	}
 	if task.Sleep(ctx, window) != nil {
 		return nil
 	}
@@ -255,6 +260,53 @@ func TestABalancedJobHasNoFinding(t *testing.T) {
 		job.waitFor(-1, 0.1)
 		job.eachLink(func(_ int, l *stat.Link) { l.InTransit = 0.95 })
 		job.expect(t)
+	})
+}
+
+func TestAProcessOfWhichNothingIsHeardIsNotCalledStopped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		job := newRing(64)
+		job.waitFor(37, 30)
+		job[20].late = true
+		if v, _ := job.ask(t); v.Unheard != 1 || len(v.Verdicts) != 1 || v.Verdicts[0].Rank != 37 {
+			t.Errorf("got %d unheard, and %+v", v.Unheard, v.Verdicts)
+		}
+	})
+}
+
+func TestTwoJobsAreNotComparedWithEachOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		job := newRing(8)
+		for _, p := range job {
+			p.neighbours, p.summary.Links = nil, nil
+		}
+		for rank := range job {
+			job.connect(rank, (rank+2)%len(job))
+		}
+		job.eachLink(func(rank int, l *stat.Link) { l.InTransit = []float64{0.05, 0.95}[rank%2] })
+		job.expect(t)
+	})
+}
+
+func TestASignalAccusesOnlyASoleSuspect(t *testing.T) {
+	// Every rank puts to every other, and some wait for a signal.
+	withWaiters := func(waiters int) simulatedJob {
+		job := newRing(4)
+		for rank, p := range job {
+			p.summary.Links, p.summary.Waiting = nil, 0
+			for _, other := range slices.Delete(slices.Clone(job), rank, rank+1) {
+				p.summary.Links = append(p.summary.Links, stat.Link{Kind: stat.OneSided, State: "ok", Peer: nameOf(other.summary.Self), Process: other.summary.Self})
+			}
+			if rank < waiters {
+				p.summary.Waiting, p.summary.Pending = 1, 1
+				p.summary.Links = append(p.summary.Links, stat.Link{Kind: stat.Signal, State: "ok", Pending: 1, OldestSeconds: 30, Waited: 1})
+			}
+		}
+		return job
+	}
+	synctest.Test(t, func(t *testing.T) {
+		withWaiters(3).expect(t, "idle 3")
+		withWaiters(1).expect(t, "waiting 0")
 	})
 }
 

@@ -92,18 +92,20 @@ func (l *link) awaited() bool {
 	return !l.twoSided() || slices.ContainsFunc(l.to.Links, func(back *link) bool { return back.to == l.from && back.Waited >= l.InTransit/2 })
 }
 
-// slowLinks compares each link with the others of its kind. Where all are busy alike, the job is as fast as its network.
+// slowLinks compares each link with the others of its kind and job. Where all are busy alike, the job is as fast as its network.
 func (v *view) slowLinks() (verdicts []verdict) {
 	type class struct {
-		kind       string
-		withinHost bool
+		job             *process
+		kind, transport string
+		withinHost      bool
 	}
+	part := v.parts()
 	classes := map[class][]*link{}
 	var all []*link
 	for _, p := range v.Processes {
 		for _, l := range p.Links {
 			if l.outgoing() && l.to.known() && l.to != p && p.Samples >= leastSamples && (l.BytesPerSecond > 0 || l.InTransit > 0) {
-				c := class{l.Kind, l.withinHost()}
+				c := class{part[p], l.Kind, p.Transport, l.withinHost()}
 				classes[c] = append(classes[c], l)
 				all = append(all, l)
 			}

@@ -69,6 +69,15 @@ func (in *instance) Collect(to chan<- prometheus.Metric) {
 	}
 	for _, f := range r.Flows {
 		values := []string{f.Name(), f.Kind, f.Peer, f.NIC, f.PeerNIC}
+		// These two are no requests of this process, and would upset sums and alerts over its flows.
+		switch f.Kind {
+		case stat.Target:
+			emit("target_bytes_total", "Payload of the one-sided operations that were served for the peer over TCP.", counter, float64(f.Bytes), flowLabels, values...)
+			continue
+		case stat.Signal:
+			emit("signal_wait_age_seconds", "The least age of the present wait for a signal, or 0.", gauge, f.OldestSeconds, flowLabels, values...)
+			continue
+		}
 		emit("flow_bytes_total", "Payload of the flow.", counter, float64(f.Bytes), flowLabels, values...)
 		emit("flow_requests_total", "Requests of the flow.", counter, float64(f.Requests), flowLabels, values...)
 		emit("flow_recoveries_total", "Recoveries of the flow.", counter, float64(f.Recoveries), flowLabels, values...)

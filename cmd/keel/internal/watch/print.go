@@ -103,8 +103,11 @@ func (v *view) printJob(out *ui.Output) {
 		rows = append(rows, p.row())
 	}
 	out.Table(rows)
+	if v.Unheard > 0 {
+		out.Headingf("Incomplete: %d of these were busy with other queries or out of reach. Ask again, or raise --timeout", v.Unheard)
+	}
 	if len(v.Verdicts) == 0 {
-		out.Headingf("Every open link is sound, and no rank or link holds the others up")
+		out.Headingf("%s", v.allClear())
 		return
 	}
 	if len(v.Verdicts) > mostFindings {
@@ -115,6 +118,17 @@ func (v *view) printJob(out *ui.Output) {
 	for _, f := range v.Verdicts[:min(len(v.Verdicts), mostFindings)] {
 		out.Findingf(f.Kind, "%s", f.Text)
 	}
+}
+
+// allClear claims no more than the view can show.
+func (v *view) allClear() string {
+	switch {
+	case v.Unheard > 0:
+		return "Nothing needs attention among those that answered"
+	case slices.ContainsFunc(v.Processes, func(p *process) bool { return p.known() && p.Samples < leastSamples }):
+		return "Every open link is sound. To tell whether a rank or link is slow takes more samples: raise --interval"
+	}
+	return "Every open link is sound, and no rank or link holds the others up"
 }
 
 func (p *process) row() []string {

@@ -22,7 +22,7 @@ import (
 
 const maxReport = 256 << 20
 
-// errUnwanted is for a process in a container that only shares its number with one given with --pid.
+// errUnwanted is for a process in a container that only shares its number with a wanted one.
 var errUnwanted = errors.New("it was not asked for")
 
 // instance is one answer, or the lack of one.
@@ -58,12 +58,11 @@ func (c *Command) sample(ctx context.Context, request stat.Request) ([]*instance
 	readers.Wait()
 	all = slices.DeleteFunc(all, func(in *instance) bool {
 		ended := errors.Is(in.err, unix.ECONNREFUSED) || errors.Is(in.err, unix.ECONNRESET) || errors.Is(in.err, os.ErrNotExist)
-		return ended || len(c.PID) > 0 && !slices.Contains(c.PID, in.pid) && !errors.Is(in.err, errNoEntry)
+		return ended || errors.Is(in.err, errUnwanted) || len(c.PID) > 0 && !slices.Contains(c.PID, in.pid) && !errors.Is(in.err, errNoEntry)
 	})
-	for _, in := range all {
-		if errors.Is(in.err, errNoEntry) || errors.Is(in.err, errNoJob) {
-			return nil, in.err
-		}
+	all, err = c.skipUnreadable(all)
+	if err != nil {
+		return nil, err
 	}
 	slices.SortFunc(all, func(a, b *instance) int {
 		return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(a.pid, b.pid), cmp.Compare(a.socket.Nonce, b.socket.Nonce))
@@ -71,27 +70,62 @@ func (c *Command) sample(ctx context.Context, request stat.Request) ([]*instance
 	return all, ctx.Err()
 }
 
+// skipUnreadable warns once of each instance that may well be sound. It is an error if that was asked for by name, or is all there is.
+func (c *Command) skipUnreadable(all []*instance) (readable []*instance, err error) {
+	var reasons []error
+	for _, in := range all {
+		if errors.Is(in.err, errNoEntry) || errors.Is(in.err, errNoJob) {
+			reasons = append(reasons, in.err)
+		} else {
+			readable = append(readable, in)
+		}
+	}
+	if reasons != nil && (len(c.PID) > 0 || readable == nil) {
+		return nil, reasons[0]
+	}
+	for _, reason := range reasons {
+		if _, warned := c.warned.LoadOrStore(reason.Error(), true); !warned {
+			c.out.Warnf("skipped: %v", reason)
+		}
+	}
+	return readable, nil
+}
+
+// connect learns who is behind the socket. Abstract ones have no permissions: anyone may take any name.
+func (c *Command) connect(ctx context.Context, proc procfs.FS, in *instance) (net.Conn, error) {
+	conn, err := in.dial(ctx, os.Geteuid())
+	if err != nil {
+		return nil, err
+	}
+	owner, err := credentials(conn.(*net.UnixConn))
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	user, pid := int(owner.Uid), int(owner.Pid)
+	if user != in.socket.UID && !isKnownAs(pid, user, in.socket.UID) {
+		return nil, errors.Join(fmt.Errorf("its socket is named for user %d but belongs to user %d, and was not read", in.socket.UID, user), conn.Close())
+	}
+	in.pid, in.rank = cmp.Or(pid, in.pid), rankOf(proc, pid)
+	switch {
+	case len(c.PID) > 0 && !slices.Contains(c.PID, in.pid), !stat.MayRead(os.Geteuid(), user):
+		return nil, errors.Join(errUnwanted, conn.Close())
+	case user != os.Geteuid() && !isKnownAs(pid, 0, 0) && pid != 0:
+		// In its user namespace, this host's root is nobody.
+		_ = conn.Close()
+		return in.dial(ctx, user)
+	}
+	return conn, nil
+}
+
 func (c *Command) read(ctx context.Context, proc procfs.FS, in *instance, request stat.Request) error {
 	start := clock.Now()
-	conn, err := in.dial(ctx)
+	conn, err := c.connect(ctx, proc, in)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
 	interrupt := func() { _ = conn.SetDeadline(time.Now()) }
 	defer context.AfterFunc(ctx, interrupt)()
-	// Abstract sockets have no permissions: anyone may take any name.
-	owner, err := credentials(conn.(*net.UnixConn))
-	if err != nil {
-		return err
-	}
-	if int(owner.Uid) != in.socket.UID {
-		return fmt.Errorf("its socket is named for user %d but belongs to user %d, and was not read", in.socket.UID, owner.Uid)
-	}
-	in.pid, in.rank = cmp.Or(int(owner.Pid), in.pid), rankOf(proc, int(owner.Pid))
-	if len(c.PID) > 0 && !slices.Contains(c.PID, in.pid) {
-		return errUnwanted
-	}
 
 	late := clock.AfterFunc(c.Timeout, interrupt)
 	err = json.NewDecoder(io.LimitReader(conn, maxReport)).Decode(&in.report)

@@ -15,6 +15,8 @@ type view struct {
 	Time      time.Time  `json:"time"`
 	Processes []*process `json:"processes"`
 	Verdicts  []verdict  `json:"attention"`
+	// Unheard counts the processes of a job of which nothing is known, so that the findings may be incomplete.
+	Unheard int `json:"unheard,omitempty"`
 
 	// job says that it is of a whole job, and not of this host.
 	job  bool
@@ -46,7 +48,7 @@ type process struct {
 
 type link struct {
 	stat.Link
-	// PeerRank is the launcher's, or -1.
+	// PeerRank is the launcher's, for a peer among those shown, and otherwise -1.
 	PeerRank int `json:"peer_rank"`
 
 	// from is the process that has reported the link, and to its peer, if that is among those shown.
@@ -111,8 +113,6 @@ func (v *view) findPeers() {
 			}
 			if l.to != nil {
 				l.PeerRank = l.to.Rank
-			} else if l.Process.ID != "" {
-				l.PeerRank = l.Process.Rank
 			}
 		}
 	}
@@ -169,6 +169,7 @@ func (l *link) add(other *stat.Link) {
 	l.InTransit = max(l.InTransit, other.InTransit)
 	l.Error = cmp.Or(l.Error, other.Error)
 	l.Cause = cmp.Or(l.Cause, other.Cause)
+	l.Culprit = cmp.Or(l.Culprit, other.Culprit)
 }
 
 // String names a process of this host.
@@ -199,8 +200,8 @@ func (l *link) peer() string {
 	switch {
 	case l.to != nil:
 		return l.to.String()
-	case l.twoSided() && l.PeerRank >= 0:
-		return fmt.Sprintf("%s (rank %d)", l.Peer, l.PeerRank)
+	case l.twoSided() && l.Process.ID != "" && l.Process.Rank >= 0:
+		return fmt.Sprintf("%s (rank %d)", l.Peer, l.Process.Rank)
 	}
 	return l.Peer
 }

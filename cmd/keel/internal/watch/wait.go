@@ -22,7 +22,7 @@ const (
 // wait is one process's for another's program. A one-sided operation needs none, and so is no wait.
 type wait struct {
 	*link
-	// on is the link's peer, or for a signal any process that may send it.
+	// on is the link's peer, or for a signal the one process that can be holding it up.
 	on *process
 }
 
@@ -33,7 +33,7 @@ func (p *process) waits(yield func(wait) bool) {
 		if l.twoSided() && l.to != nil {
 			on = []*process{l.to}
 		} else if l.Kind == stat.Signal {
-			on = p.signallers()
+			on = soleSuspect(p.signallers(), l.Waited)
 		}
 		for _, other := range on {
 			if other != p && !yield(wait{l, other}) {
@@ -57,6 +57,18 @@ func (p *process) signallers() []*process {
 		return peers
 	}
 	return origins
+}
+
+// soleSuspect leaves out those who are waiting too. If several are left, nothing shows whose signal is missing.
+func soleSuspect(signallers []*process, waited float64) []*process {
+	if len(signallers) > 1 {
+		signallers = slices.DeleteFunc(signallers, func(p *process) bool { return p.known() && p.Waiting > waited-leastLead })
+	}
+	// A peer may have several links.
+	if slices.ContainsFunc(signallers, func(p *process) bool { return p != signallers[0] }) {
+		return nil
+	}
+	return signallers
 }
 
 // demand is the worst that others have to say of waiting for a process.
