@@ -44,7 +44,7 @@ type Hub struct {
 	// mu is taken after a stream's.
 	mu sync.Mutex
 	// newcomers is the streams that the patrol is yet to take on.
-	newcomers  []*Stream
+	newcomers  []*listing
 	patrolling bool
 	detours    map[routeID]*detour
 	wayProbes  map[peer.Way]*wayProbe

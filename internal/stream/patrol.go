@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"math"
+	"sync/atomic"
 	"time"
 
 	"keel/internal/clock"
@@ -34,6 +35,9 @@ var (
 	errBlackHole = errors.New("the peer's packets arrive, and the replies do not")
 )
 
+// listing is a stream's place on the patrol's list. Close empties it, so that the list keeps no closed connection in memory.
+type listing = atomic.Pointer[Stream]
+
 // watch puts the stream on the patrol's list. It needs s.mu.
 func (s *Stream) watch() {
 	s.visit.used = true
@@ -44,7 +48,7 @@ func (s *Stream) watch() {
 	h := s.hub
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.newcomers = append(h.newcomers, s)
+	h.newcomers = append(h.newcomers, s.listing)
 	if !h.patrolling {
 		h.patrolling = true
 		h.spawn(h.patrol)
@@ -64,7 +68,7 @@ type visit struct {
 func (h *Hub) patrol() {
 	timer := time.NewTimer(clock.OnBeat(patrolPeriod))
 	defer timer.Stop()
-	var streams []*Stream
+	var streams []*listing
 	for {
 		select {
 		case <-h.life.Done():
@@ -76,11 +80,15 @@ func (h *Hub) patrol() {
 			h.newcomers = nil
 		})
 		kept, period := streams[:0], patrolPeriod
-		for _, s := range streams {
+		for _, l := range streams {
+			s := l.Load()
+			if s == nil {
+				continue
+			}
 			s.tidy()
 			stays, doubted := s.inspect()
 			if stays {
-				kept = append(kept, s)
+				kept = append(kept, l)
 			}
 			if doubted {
 				period = hurriedPeriod

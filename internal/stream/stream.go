@@ -74,6 +74,7 @@ type Stream struct {
 	dialler *dialler
 	members []int
 	waiter  waiter
+	listing *listing
 	// handshake is held by the one goroutine that is resuming the stream. It is taken before mu.
 	handshake sync.Mutex
 	// closing makes each call of Close wait until the sockets are gone.
@@ -108,7 +109,8 @@ type Stream struct {
 }
 
 func (h *Hub) newStream(config Config) *Stream {
-	s := &Stream{hub: h, config: config}
+	s := &Stream{hub: h, config: config, listing: new(listing)}
+	s.listing.Store(s)
 	s.In.stream, s.Out.stream = s, s
 	s.log.pool, s.spill.pool = &h.blocks, &h.blocks
 	return s
@@ -280,6 +282,7 @@ func (s *Stream) close(reset bool) {
 	var unused []*socket
 	s.locked(func() {
 		s.closed = true
+		s.listing.Store(nil)
 		s.refund()
 		s.fail(ErrClosed)
 		if s.cancel != nil {
