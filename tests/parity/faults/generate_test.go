@@ -29,7 +29,9 @@ func generateForNCCL(seed uint64) schedule {
 	for {
 		s := draw(random, pick(random, kinds...), true)
 		s.realNCCL, s.oneSided, s.heavy, s.links = true, false, false, 1
-		if s.valid() && s.limits == nil && !s.has(starves|needsNIC) {
+		// NCCL has connections of its own, and waits for ever on one that a middlebox has forgotten.
+		forgets := s.involves(forgetAll) || s.involves(forgetQuiet)
+		if s.valid() && s.limits == nil && !s.has(starves|needsNIC) && !forgets {
 			return s
 		}
 	}
