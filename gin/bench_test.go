@@ -54,7 +54,7 @@ func BenchmarkCostOfACallOnTheSimulatedNIC(b *testing.B) {
 			b.Run(fmt.Sprintf("%s/%s", algorithm, kind), func(b *testing.B) {
 				r := simulated(b, 0)
 				r.with(b, 8, func(w world) {
-					memory, plain := buffers(b, w, 4096*len(w))
+					memory, plain := buffers(b, w, large*len(w))
 					if kind == "unregistered" {
 						memory = plain
 					}
