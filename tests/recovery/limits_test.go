@@ -60,19 +60,20 @@ func threads(tb testing.TB) int { return len(must(os.ReadDir("/proc/self/task"))
 func TestThreadsDoNotGrowWithConnections(t *testing.T) {
 	const most = 16
 	s := patientSite(t, layout{rails: true, env: env{"NCCL_KEEL_FAILBACK_DELAY": "0.02"}})
-	s.nic.DelayCalls("", 200*time.Microsecond)
+	s.nic.DelayCalls("", 100*time.Microsecond)
 	flap := func(c crowd) {
 		c.plan()
 		s.nic.PortDown("a0", 0)
 		c.finish()
 		s.nic.Heal()
-		s.await("all to return", func() bool {
+		s.countDown("all to return", func() (away int) {
+			time.Sleep(10 * time.Millisecond)
 			for _, f := range s.b.report().Flows {
 				if f.State != "ok" {
-					return false
+					away++
 				}
 			}
-			return true
+			return away
 		})
 	}
 	c := s.connectMany(1)

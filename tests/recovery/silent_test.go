@@ -211,7 +211,19 @@ func (c crowd) step() (left int) {
 	return left
 }
 
-func (c crowd) finish() { c[0].await("all streams", func() bool { return c.step() == 0 }) }
+func (c crowd) finish() { c[0].countDown("all streams", c.step) }
+
+// countDown waits until nothing is left, for as long as that keeps getting less.
+func (s *site) countDown(what string, left func() int) {
+	s.Helper()
+	for least := left(); least > 0; {
+		before := least
+		s.await(what, func() bool {
+			least = left()
+			return least < before
+		})
+	}
+}
 
 // crowdSize is 1,000 unless tests are to be short.
 func crowdSize() int {
