@@ -15,8 +15,9 @@ type lifetime struct {
 	mu     sync.RWMutex
 	closed bool
 	// dependants counts the open objects that need this one. needs is those that this one does.
+	// A slice there would take == from the exported types.
 	dependants atomic.Int32
-	needs      []*lifetime
+	needs      [2]*lifetime
 }
 
 var errClosed = errs.Usage.Errorf("the verbs object has been closed")
@@ -35,7 +36,7 @@ func (l *lifetime) leave() { l.mu.RUnlock() }
 
 // need is for a constructor, which has entered the others.
 func (l *lifetime) need(others ...*lifetime) {
-	l.needs = others
+	copy(l.needs[:], others)
 	for _, other := range others {
 		other.dependants.Add(1)
 	}
@@ -54,7 +55,9 @@ func (l *lifetime) end(destroy func() error) error {
 	l.closed = true
 	err := destroy()
 	for _, other := range l.needs {
-		other.dependants.Add(-1)
+		if other != nil {
+			other.dependants.Add(-1)
+		}
 	}
 	return err
 }
