@@ -60,12 +60,23 @@ func threads(tb testing.TB) int { return len(must(os.ReadDir("/proc/self/task"))
 func TestThreadsDoNotGrowWithConnections(t *testing.T) {
 	const most = 16
 	s := patientSite(t, layout{rails: true, env: env{"NCCL_KEEL_FAILBACK_DELAY": "0.02"}})
-	s.nic.DelayCalls("", 100*time.Microsecond)
+	// Go gives a call a thread only if it takes a while. The calls are that slow at the start
+	// of each step, when all connections want one, and then quick so that the test ends.
+	sleepers := 0
+	slowly := func(step func()) {
+		const slow, quick = 20 * time.Millisecond, 50 * time.Microsecond
+		s.nic.DelayCalls("", slow)
+		step()
+		time.Sleep(8 * slow)
+		_, atOnce := s.nic.Sleepers()
+		sleepers = max(sleepers, atOnce)
+		s.nic.DelayCalls("", quick)
+	}
 	flap := func(c crowd) {
 		c.plan()
-		s.nic.PortDown("a0", 0)
+		slowly(func() { s.nic.PortDown("a0", 0) })
 		c.finish()
-		s.nic.Heal()
+		slowly(s.nic.Heal)
 		s.countDown("all to return", func() (away int) {
 			time.Sleep(10 * time.Millisecond)
 			for _, f := range s.b.report().Flows {
@@ -82,12 +93,14 @@ func TestThreadsDoNotGrowWithConnections(t *testing.T) {
 
 	// All are dialled before any is waited for.
 	listeners := map[*stream]*ncclnet.Listener{}
-	for len(c) < crowdSize() {
-		l := must(s.b.Listen(0))(s)
-		st := &stream{site: s, tx: must(s.a.Dial(0, l.Handle(), ncclnet.DialOptions{}))(s)}
-		listeners[st] = l
-		c = append(c, st)
-	}
+	slowly(func() {
+		for len(c) < crowdSize() {
+			l := must(s.b.Listen(0))(s)
+			st := &stream{site: s, tx: must(s.a.Dial(0, l.Handle(), ncclnet.DialOptions{}))(s)}
+			listeners[st] = l
+			c = append(c, st)
+		}
+	})
 	for st, l := range listeners {
 		s.await("a connection", func() bool {
 			if st.rx == nil {
@@ -97,7 +110,6 @@ func TestThreadsDoNotGrowWithConnections(t *testing.T) {
 		})
 	}
 	flap(c)
-	_, sleepers := s.nic.Sleepers()
 	t.Logf("%d connections took %d more threads than one; at most %d were in control calls at once", len(c), threads(t)-before, sleepers)
 	s.assert(sleepers <= most && threads(t) <= before+most, "too many threads")
 	s.nic.DelayCalls("", 0)
