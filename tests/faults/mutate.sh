@@ -60,7 +60,7 @@ leak ncclnet/connect.go 'errs.Join(err, r.Close())' 'err' verbs/net/system/rank1
 leak ncclnet/internal/comm/register.go 'errs.Join(err, c.release(handle, region))' 'err' verbs/net/verbs
 leak internal/path/trial.go 'defer p.undo.OnError(&err)' '' verbs/net/verbs
 leak gin/internal/rdma/transport.go 'defer tr.undo.OnError(&err)' '' verbs/group/verbs
-leak gin/internal/engine/window.go 'defer w.undo.OnError(&err)' '' verbs/group/system
+leak gin/internal/engine/window.go 'defer w.undo.OnError(&err)' '' verbs/group/verbs
 leak gin/join.go ', err), net.Close())' ', err))' tcp/library
 # These keep the ledger right, so that only the NIC and the descriptor table can tell.
 leak verbs/mr.go 'status("ibv_dereg_mr", C.keel_ibv_dereg_mr(ibv, m.mr))' 'nil' verbs/net
