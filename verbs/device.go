@@ -2,8 +2,8 @@
 //
 // The library is opened at run time, so a program that imports this package
 // starts on hosts without it. Objects are released by Close, in the reverse
-// order of their creation; nothing is left to finalizers. One that others still use refuses
-// to close, and one that has been closed refuses calls. Any goroutine may make them.
+// order of their creation; nothing is left to finalizers. A domain or queue that others still use refuses
+// to close, and an object that has been closed refuses calls. Any goroutine may make them.
 package verbs
 
 /*
@@ -130,9 +130,10 @@ func (d *Device) open(found *C.struct_ibv_device) error {
 	return nil
 }
 
-// Close releases the device, also one that carries an Err.
+// Close releases the device, also one that carries an Err. If objects that were made on it are
+// still open, the last of them does.
 func (d *Device) Close() error {
-	return d.life.end(func() error {
+	return d.life.endAfterDependants(func() error {
 		d.ledger.Add(ledger.Device, -1)
 		return status("ibv_close_device", C.keel_ibv_close_device(ibv, d.context))
 	})

@@ -18,6 +18,8 @@ type lifetime struct {
 	// A slice there would take == from the exported types.
 	dependants atomic.Int32
 	needs      [2]*lifetime
+	// postponed destroys an object that was closed before its dependants.
+	postponed atomic.Pointer[func() error]
 }
 
 var errClosed = errs.Usage.Errorf("the verbs object has been closed")
@@ -57,7 +59,28 @@ func (l *lifetime) end(destroy func() error) error {
 	for _, other := range l.needs {
 		if other != nil {
 			other.dependants.Add(-1)
+			err = errs.Join(err, other.destroyIfUnused())
 		}
 	}
 	return err
+}
+
+// endAfterDependants refuses further calls at once, and runs destroy when the last dependant has ended.
+func (l *lifetime) endAfterDependants(destroy func() error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.closed {
+		return nil
+	}
+	l.closed = true
+	l.postponed.Store(&destroy)
+	return l.destroyIfUnused()
+}
+
+func (l *lifetime) destroyIfUnused() error {
+	// In this order: once it is postponed, no dependant is added.
+	if destroy := l.postponed.Load(); destroy != nil && l.dependants.Load() == 0 && l.postponed.CompareAndSwap(destroy, nil) {
+		return (*destroy)()
+	}
+	return nil
 }

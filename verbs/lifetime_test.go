@@ -81,3 +81,19 @@ func TestObjectsMayBeClosedInAnyOrderBesideTheirUse(t *testing.T) {
 		}
 	}
 }
+
+func TestADeviceMayBeClosedBeforeItsObjects(t *testing.T) {
+	simnic.Start(t, with(simnic.Device{}))
+	held := new(ledger.Ledger)
+	devices, err := verbs.OpenDevices(held)
+	check(t, err)
+	pd, err := devices[0].NewPD()
+	check(t, err)
+	check(t, devices[0].Close())
+	_, err = devices[0].NewPD()
+	expectError(t, err, "closed")
+	check(t, pd.Close())
+	if left := held.Held(); len(left) > 0 {
+		t.Errorf("still held: %v", left)
+	}
+}
