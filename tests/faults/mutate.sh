@@ -110,7 +110,7 @@ mutant internal/datapath/send.c 'if (RARELY(c->uneven))' 'if (RARELY(c->uneven) 
 cut=TestAStreamThatIsCut damage='damaged|has the number|still waiting|cannot be sent again|impossible position'
 mutant internal/stream/send.go 'queued := Position(s.socket.fd.Unacknowledged())' 'queued := Position(0)' internal/stream $cut "$damage"
 mutant internal/stream/send.go 'return s.own(to)' 'return true' internal/stream $cut "$damage"
-mutant internal/stream/resume.go 'case from > s.written:' 'case false:' internal/stream TestAnImpossiblePosition 'got |panic'
+mutant internal/stream/receive.go 'case l.Received > s.written:' 'case false:' internal/stream TestAnImpossiblePosition 'got <nil>'
 mutant internal/stream/budget.go 'budget.taken >= allowance()' 'false' internal/stream TestTheBudgetLeaves 'FAIL: TestTheBudget'
 
 # One small object for each batch of sends.
