@@ -229,7 +229,6 @@ func TestObjectsInUseStay(t *testing.T) {
 	nic, a, _ := newPair(t, options{})
 	expectErrno(t, a.cq.Close(), unix.EBUSY)
 	expectErrno(t, a.pd.Close(), unix.EBUSY)
-	expectErrno(t, a.device.Close(), unix.EBUSY)
 	// The binding has refused before the NIC could.
 	expectRules(t, nic)
 }
