@@ -67,14 +67,14 @@ bench: all host mpi-bench ## Keel beside NCCL's built-ins and Open MPI; BENCH='-
 
 # Many tests wait more than they work, so more packages run at once than there are processors.
 # Vet is left to lint. By default, every process under the race detector sleeps for a second as it exits.
-RACE_TEST = GORACE=atexit_sleep_ms=0 $(GO_TEST) -race -vet=off -p $$(($$(nproc) + 2))
+PARALLEL_TEST = GORACE=atexit_sleep_ms=0 $(GO_TEST) -vet=off -p $$(($$(nproc) + 2))
 
 # Tests in several packages build the library and the command. With all first, none of them compiles.
 test: all ## every test that needs only Go, gcc and make, the longest at a smaller size
-	$(RACE_TEST) -short ./...
+	$(PARALLEL_TEST) -race -short ./...
 
-test-long: all ## in full, the packages of which test runs less
-	$(RACE_TEST) $(sort $(dir $(shell grep -rlE --include='*_test.go' 'testing\.Short\b|seed\.Sample\b' .)))
+test-long: all ## in full, the packages of which test runs less; LONG=-race takes twice as long
+	$(PARALLEL_TEST) $(LONG) $(sort $(dir $(shell grep -rlE --include='*_test.go' 'testing\.Short\b|seed\.Sample\b' .)))
 
 test-python: deps ## the library in a Python process, and the GPU scripts' own tests
 	$(call test_only,python)

@@ -41,6 +41,8 @@ func (st *stream) abandon(receiver, deregister bool) {
 		// Blank data would fail the check of a receive that finishes now.
 		defer st.promptly("the receiver's end", func() {
 			st.await("the receiver to end", func() bool {
+				// A cut that was still to come may take the port from under a flush, which then lasts as long as the NIC retries.
+				st.nic.Heal()
 				return st.stepReceiver() != nil || len(st.groups)+len(st.receives)+len(st.flushes) == 0
 			})
 		})
