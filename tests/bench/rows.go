@@ -222,7 +222,7 @@ func guestRows() []row {
 		collections("collections with GOMEMLIMIT=1, TCP messages", loopback, "stream ms=1000", eager),
 		collections("collections with GOMEMLIMIT=1, TCP puts", loopback, "put ms=1000", eager),
 		collections("collections in a minute of traffic", simulated, "stream ms=60000", trace),
-		versus("wake-ups of other threads beside a busy caller, verbs", simulated, "stream ms=1000", "wakeups_per_s", "a second", atMost(50)).alone().atMostRounds(3),
+		versus("wake-ups of other threads beside a busy caller, verbs", simulated, "stream ms=5000", "wakeups_per_s", "a second", atMost(50)).alone().atMostRounds(3),
 		versus("CPU when idle, 16 verbs connections", simulated, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
 		versus("CPU when idle, 16 TCP connections", loopback, "idle", "cpu_percent", "% of a core", atMost(0.5)).alone().atMostRounds(3),
 		versus("resident memory added by loading", simulated, "idle", "load_mb", "MB", atMost(15)).alone().atMostRounds(3),
