@@ -117,6 +117,12 @@ type schedule struct {
 	escaped bool
 }
 
+// awaitsLostFlush reports whether a stream that has stood for so long may be waiting for a flush through a dead
+// port. That belongs on the NIC that wrote the data, and so ends only with its retries, which here never run out.
+func (sc *schedule) awaitsLostFlush(stood time.Duration) bool {
+	return sc.silent && len(sc.flushes) > 0 && stood > 500*time.Millisecond
+}
+
 // runTo runs the stream until it has reached a point.
 func (sc *schedule) runTo(reached func() bool) {
 	sc.Helper()
@@ -133,7 +139,7 @@ func (sc *schedule) runTo(reached func() bool) {
 		}
 		if now := time.Now(); sc.left() != left {
 			left, since = sc.left(), now
-		} else if now.Sub(since) > sc.outage && (sc.flapping || !sc.hasPath()) {
+		} else if now.Sub(since) > sc.outage && (sc.flapping || !sc.hasPath() || sc.awaitsLostFlush(now.Sub(since))) {
 			sc.heal()
 			since = now
 		}
