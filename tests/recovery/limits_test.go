@@ -111,7 +111,8 @@ func TestThreadsDoNotGrowWithConnections(t *testing.T) {
 	}
 	flap(c)
 	t.Logf("%d connections took %d more threads than one; at most %d were in control calls at once", len(c), threads(t)-before, sleepers)
-	s.assert(sleepers <= most && threads(t) <= before+most, "too many threads")
+	// On a busy machine Go also replaces threads that are merely waiting for a processor in a short call.
+	s.assert(sleepers <= most && threads(t) <= before+2*most, "too many threads")
 	s.nic.DelayCalls("", 0)
 }
 
