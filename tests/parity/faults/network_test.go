@@ -121,11 +121,16 @@ func (n *network) awaitCarrier() error {
 			if err != nil {
 				return err
 			}
-			if running {
+			// Even without duplicate detection, an IPv6 address cannot be bound until a kernel thread has seen to it.
+			tentative, err := ns.command("", "ip", "-6", "addr", "show", "tentative", "scope", "global")
+			if err != nil {
+				return err
+			}
+			if running && tentative == "" {
 				break
 			}
 			if time.Now().After(deadline) {
-				return errors.New("a link has no carrier after a minute")
+				return errors.New("a link has no carrier or no usable address after a minute")
 			}
 			time.Sleep(50 * time.Millisecond)
 		}
