@@ -2,6 +2,8 @@ package cmem
 
 import (
 	"fmt"
+	"math"
+	"os"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -21,11 +23,38 @@ const (
 // CheckRoom returns an error unless the process could map so many more bytes. Only a
 // limit makes it fail, such as RLIMIT_AS or strict overcommit: it touches no page.
 func CheckRoom(size int) error {
-	b, err := Map(nil, size)
-	if err != nil {
+	lack := func() error {
 		return fmt.Errorf("%w (less than %d MiB are left to this process; see ulimit -v)", unix.ENOMEM, size>>20)
 	}
+	switch left := addressSpaceLeft(); {
+	case left < int64(size):
+		return lack()
+	case left < 2*int64(size):
+		// A trial mapping would take, for a moment, the very room that the runtime may need.
+		return nil
+	}
+	b, err := Map(nil, size)
+	if err != nil {
+		return lack()
+	}
 	return Unmap(nil, b)
+}
+
+// addressSpaceLeft returns the bytes that RLIMIT_AS still allows, or the largest number if that cannot be told.
+func addressSpaceLeft() int64 {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_AS, &limit) != nil || limit.Cur > math.MaxInt64 {
+		return math.MaxInt64
+	}
+	statm, err := os.ReadFile("/proc/self/statm")
+	if err != nil {
+		return math.MaxInt64
+	}
+	var pages int64
+	if _, err := fmt.Sscan(string(statm), &pages); err != nil {
+		return math.MaxInt64
+	}
+	return int64(limit.Cur) - pages*int64(os.Getpagesize())
 }
 
 // Backlog is memory for the entries of a queue that may grow for as long as a peer is
