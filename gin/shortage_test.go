@@ -95,7 +95,8 @@ func limitAddressSpace(t *testing.T, room uint64) (lift func()) {
 // backlog posts additions to a paused rank until one is refused, in a child with little
 // address space. All that were taken must arrive once the rank goes on.
 func backlog(t *testing.T, prepare func(world, *gin.Window) (add, finish func() error), check func(taken, room, heap uint64)) {
-	const room = 64 << 20
+	// With 64 MiB, a new thread's malloc arena could take all of it.
+	const room = 63 << 20
 	onEachRig(t, func(t *testing.T, r rig) {
 		if role() == "" {
 			startChild(t, "origin").finish()
