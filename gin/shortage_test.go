@@ -86,9 +86,17 @@ func limitAddressSpace(t *testing.T, room uint64) (lift func()) {
 	self, err := procfs.Self()
 	must(t, err)
 	var before unix.Rlimit
-	status, err := self.NewStatus()
-	must(t, cmp.Or(err, unix.Getrlimit(unix.RLIMIT_AS, &before)))
-	must(t, unix.Setrlimit(unix.RLIMIT_AS, &unix.Rlimit{Cur: status.VmSize + room, Max: before.Max}))
+	must(t, unix.Getrlimit(unix.RLIMIT_AS, &before))
+	// A thread that is just starting may map its stack and an arena between the reading and the limit.
+	for size := uint64(0); ; {
+		status, err := self.NewStatus()
+		must(t, err)
+		if status.VmSize == size {
+			break
+		}
+		size = status.VmSize
+		must(t, unix.Setrlimit(unix.RLIMIT_AS, &unix.Rlimit{Cur: size + room, Max: before.Max}))
+	}
 	return func() { must(t, unix.Setrlimit(unix.RLIMIT_AS, &before)) }
 }
 
