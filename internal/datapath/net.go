@@ -46,27 +46,33 @@ type NetConfig struct {
 
 // NewNet returns an end that has no path yet.
 func NewNet(l *ledger.Ledger, log logging.Func, config NetConfig) (*Net, error) {
-	c, err := cmem.New[C.struct_keel_net](l)
+	var c *C.struct_keel_net
+	width := MaxBuffers
+	if config.Software {
+		width = 1
+	}
+	memory, err := cmem.Make[byte](l, int(unsafe.Offsetof(c.messages))+messageCount(width)*C.sizeof_struct_keel_message)
 	if err != nil {
 		return nil, err
 	}
+	c = cmem.At[C.struct_keel_net](cmem.AddrOfBytes(memory))
 	n := &Net{(*Head)(&c.head), c}
 	n.init(log, config.Software)
 	c.kind = C.uint8_t(config.Kind)
 	c.truncates = C.bool(config.Truncates)
 	c.max_size = C.uint32_t(config.MaxSize)
-	c.max_width = MaxBuffers
-	if config.Software {
-		c.max_width = 1
-	}
+	c.max_width = C.uint32_t(width)
 	for _, counter := range []*C.uint32_t{&c.posted, &c.submitted, &c.done, &c.tested, &c.position, &c.done_position} {
 		*counter = C.uint32_t(Origin)
 	}
-	for i := len(c.messages) - 1; i >= 0; i-- {
+	for i := messageCount(width) - 1; i >= 0; i-- {
 		n.addFree(&c.messages[i].r)
 	}
 	return n, nil
 }
+
+// messageCount is how many requests an end has whose receives take some buffers.
+func messageCount(width int) int { return (width + 1) * MaxRecvGroups }
 
 // Free releases the end and its requests.
 func (n *Net) Free(l *ledger.Ledger) {
@@ -161,7 +167,7 @@ func (n *Net) flushes(yield func(*Message) bool) {
 	if load32(&n.c.flushes) == 0 {
 		return
 	}
-	for i := range n.c.messages {
+	for i := range messageCount(int(n.c.max_width)) {
 		m := &n.c.messages[i]
 		if m.r.kind == C.KEEL_READBACK && load32(&m.r.pending) != 0 && !yield((*Message)(m)) {
 			return

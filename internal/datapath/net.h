@@ -156,6 +156,7 @@ struct keel_net {
   struct keel_net_lane lanes[KEEL_LANES];
   struct keel_loopback loopbacks[KEEL_NICS];
   uint32_t lane_probes[KEEL_LANES];  // owner: counters too, of the probes that ask whether each lane still carries
+  // Those of the groups, max_width for each, and as many flushes as groups. TCP has none of the rest in memory.
   struct keel_message messages[KEEL_CREDITS + KEEL_RECV_GROUPS];
 };
 

@@ -134,6 +134,7 @@ func (v *arrival) Read(b []byte) (int, error) {
 
 // greet reads the greeting, and hands the connection on or closes it.
 func (v *arrival) greet() {
+	task.GrowStack(task.Stack8KiB)
 	taken := false
 	defer func() {
 		if !taken {

@@ -19,6 +19,7 @@ func (n *Node) setDeaf(l *sock.Listener, err error) {
 	if err != nil {
 		n.deaf[l] = err
 	}
+	n.anyDeaf.Store(len(n.deaf) > 0)
 	n.mu.Unlock()
 	if err != nil && !was {
 		n.log.Warnf("%s is %v; its connections go on, and new ones wait", n.Self(), err)
@@ -28,6 +29,9 @@ func (n *Node) setDeaf(l *sock.Listener, err error) {
 // Deaf returns why the node has been unable to accept connections for a while, or nil.
 // That concerns only those who are waiting for one.
 func (n *Node) Deaf() error {
+	if !n.anyDeaf.Load() && n.ctx.Err() == nil {
+		return nil
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, err := range n.deaf {

@@ -92,6 +92,7 @@ type Channel struct {
 	suspects bool
 	// cancel ends the context of [Channel.Context].
 	cancel context.CancelCauseFunc
+	onWake func()
 }
 
 // newChannel needs s.mu.
@@ -105,9 +106,29 @@ func (s *session) newChannel(id uint64) *Channel {
 func (ch *Channel) end(e *Ending) {
 	ch.ending = e
 	delete(ch.session.channels, ch.id)
-	ch.Wake.Raise()
+	ch.wake()
 	if ch.cancel != nil {
 		ch.cancel(e.Err)
+	}
+}
+
+// wake needs the session's lock.
+func (ch *Channel) wake() {
+	ch.Wake.Raise()
+	if ch.onWake != nil {
+		ch.onWake()
+	}
+}
+
+// OnWake has f called whenever the channel raises Wake, and at once if it has done so.
+// f must neither wait nor use the channel.
+func (ch *Channel) OnWake(f func()) {
+	s := ch.session
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	ch.onWake = f
+	if len(ch.inbox) > 0 || ch.ending != nil || s.hindrance != nil {
+		f()
 	}
 }
 
@@ -199,12 +220,31 @@ func (ch *Channel) Suspect(on bool) {
 }
 
 // Close sends n, unless the channel has ended. It may be called again.
-func (ch *Channel) Close(n Notice) {
+func (ch *Channel) Close(n Notice) { ch.close(n, alone) }
+
+// CloseSoon is Close for a notice that may wait for others, since connections to a peer are closed
+// in a row and each packet wakes it. The notice leaves with the session's next frame, when the
+// peer sends one, when this process ends, or after about 0.2 s.
+func (ch *Channel) CloseSoon(n Notice) { ch.close(n, withOthers) }
+
+// Ask makes the peer send the notices that it is holding back.
+func (ch *Channel) Ask() {
 	s := ch.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if ch.ending == nil {
-		s.send(frameClose, ch.id, wire.Encode(&n))
-		ch.end(&Ending{Err: errors.New("the connection is closed")})
+		s.send(frameAck, 0, nil)
+	}
+}
+
+var closedHere = &Ending{Err: errors.New("the connection is closed")}
+
+func (ch *Channel) close(n Notice, when urgency) {
+	s := ch.session
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if ch.ending == nil {
+		s.post(frame{kind: frameClose, channel: ch.id, body: wire.Encode(&n)}, when)
+		ch.end(closedHere)
 	}
 }

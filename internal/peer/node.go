@@ -22,6 +22,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strconv"
 	"sync"
 
 	"go.uber.org/atomic"
@@ -61,7 +62,7 @@ func (p Peer) String() string {
 	if p.Host == "" && len(p.Addrs) > 0 {
 		return fmt.Sprint(p.Addrs[0])
 	}
-	return fmt.Sprintf("%s pid %d", p.Host, p.PID)
+	return p.Host + " pid " + strconv.Itoa(int(p.PID))
 }
 
 // Service is what a token leads to. Its functions must not block.
@@ -85,7 +86,9 @@ type Node struct {
 	key        Token
 	// sessionCount is the length of sessions, for those who cannot take mu.
 	sessionCount atomic.Int64
-	takeQuery    atomic.Pointer[func(Neighbour, []byte)]
+	// anyDeaf says that deaf is not empty, so that a caller that polls need not take mu.
+	anyDeaf   atomic.Bool
+	takeQuery atomic.Pointer[func(Neighbour, []byte)]
 
 	// mu is taken before a session's.
 	mu        sync.Mutex

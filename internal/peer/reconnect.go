@@ -224,7 +224,7 @@ func (s *session) hinder(err error) {
 	}
 	s.hindrance = fmt.Errorf("the control connection to %s broke and cannot be made again: %w", s.peer, err)
 	for _, ch := range s.channels {
-		ch.Wake.Raise()
+		ch.wake()
 	}
 }
 
@@ -247,6 +247,6 @@ func (s *session) attach(c *sock.Conn, peer Peer, keepAlive time.Duration) {
 	l := &controlLink{conn: c, keepAlive: keepAlive}
 	s.links, s.worked = append(s.links, l), c.Remote.Addr()
 	s.lost, s.obstacle, s.hindrance = never, nil, nil
-	s.write(l, slices.Concat(s.unacked...))
+	s.write(l, slices.Concat(s.unacked...), alone)
 	s.node.tasks.Go(func() { s.read(l) })
 }

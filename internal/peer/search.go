@@ -12,6 +12,7 @@ import (
 	"keel/internal/clock"
 	"keel/internal/errs"
 	"keel/internal/sock"
+	"keel/internal/task"
 )
 
 const (
@@ -170,6 +171,7 @@ func (s *search) start(ctx context.Context, a *attempt) {
 	a.err, a.outcome = errs.Internal.Errorf("it was cut short"), localFault // by a panic
 	s.node.tasks.Go(func() {
 		defer func() { s.attempts <- a }()
+		task.GrowStack(task.Stack8KiB)
 		s.dial(ctx, a)
 	})
 }

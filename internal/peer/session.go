@@ -12,6 +12,7 @@ import (
 
 	"keel/internal/errs"
 	"keel/internal/sock"
+	"keel/internal/task"
 	"keel/internal/wire"
 )
 
@@ -63,6 +64,7 @@ type controlLink struct {
 	keepAlive time.Duration
 	backlog   []byte // what the socket has not taken yet
 	writing   bool   // a goroutine is waiting to write it
+	holding   bool   // the kernel may be holding frames back for others
 }
 
 // newSession needs n.mu.
@@ -78,24 +80,39 @@ func (n *Node) newSession(id sessionID, peer Peer) *session {
 	return s
 }
 
+// urgency is whether a frame may wait in the kernel to share a packet.
+type urgency bool
+
+const (
+	alone      urgency = true
+	withOthers urgency = false
+)
+
 // send needs s.mu. It never waits.
 func (s *session) send(kind frameKind, channel uint64, body []byte) {
+	s.post(frame{kind: kind, channel: channel, body: body}, alone)
+}
+
+// post numbers a frame and writes it on every link. It needs s.mu.
+func (s *session) post(f frame, when urgency) {
 	if s.ending != nil {
 		return
 	}
 	s.told = s.received
-	f := frame{kind, channel, s.acked + uint64(len(s.unacked)) + 1, s.received, body}
+	f.seq = s.acked + uint64(len(s.unacked)) + 1
+	f.ack = s.received
 	b := f.bytes()
 	s.unacked = append(s.unacked, b)
 	for _, l := range s.links {
-		s.write(l, b)
+		s.write(l, b, when)
 	}
 }
 
 // write needs s.mu.
-func (s *session) write(l *controlLink, b []byte) {
+func (s *session) write(l *controlLink, b []byte, when urgency) {
+	l.holding = when == withOthers
 	if !l.writing {
-		n, _ := l.conn.WriteSome(b) // the goroutine meets the error again, or the reader does
+		n, _ := l.conn.WriteSome(b, l.holding) // the goroutine meets the error again, or the reader does
 		b = b[n:]
 	}
 	l.backlog = append(l.backlog, b...)
@@ -123,6 +140,7 @@ func (s *session) drain(l *controlLink) {
 }
 
 func (s *session) read(l *controlLink) {
+	task.GrowStack(task.Stack8KiB)
 	r := bufio.NewReaderSize(l.conn, 2048)
 	for {
 		f, err := readFrame(r)
@@ -158,7 +176,8 @@ func (s *session) receive(f frame) (then func(), err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	then, err = s.dispatch(f)
-	if s.received-s.told >= ackEvery {
+	// A peer that speaks may be missing what is held back, which then leaves with the acknowledgement.
+	if s.received-s.told >= ackEvery || slices.ContainsFunc(s.links, func(l *controlLink) bool { return l.holding }) {
 		s.send(frameAck, 0, nil)
 	}
 	return then, err
@@ -207,7 +226,7 @@ func (s *session) dispatch(f frame) (then func(), err error) {
 			return nil, errGarbled{fmt.Errorf("more than %d messages unanswered", maxInbox)}
 		}
 		ch.inbox, ch.engaged = append(ch.inbox, f.body), true
-		ch.Wake.Raise()
+		ch.wake()
 	case f.kind == frameClose:
 		var n Notice
 		if err := wire.Decode(f.body, &n); err != nil {

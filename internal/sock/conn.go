@@ -25,8 +25,8 @@ type Conn struct {
 	raw    syscall.RawConn
 	closed sync.Once
 
-	// mu keeps the descriptor open for Status.
-	mu      sync.Mutex
+	// mu keeps the descriptor open for calls that do not wait.
+	mu      sync.RWMutex
 	closing bool
 }
 
@@ -92,12 +92,14 @@ func (c *Conn) waiter(on func(func(uintptr) bool) error, try func(FD) (bool, err
 	}
 }
 
-// Try calls f once, unless c is closed.
-func (c *Conn) Try(f func(FD) error) (err error) {
-	if closed := c.raw.Control(func(uintptr) { err = f(c.fd) }); closed != nil {
-		return closed
+// Try calls f once, unless c is closed. f must not wait, nor use c.
+func (c *Conn) Try(f func(FD) error) error {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if c.closing {
+		return os.ErrClosed
 	}
-	return err
+	return f(c.fd)
 }
 
 // Readable reports whether a read would return at once.
@@ -105,48 +107,49 @@ func (c *Conn) Readable() (yes bool) {
 	return c.Try(func(fd FD) error { yes = fd.ready(unix.POLLIN); return nil }) != nil || yes
 }
 
-// pinned calls f with b held in place.
-func pinned(b []byte, f func([]Span) error) error {
+// pinned calls a transfer with b held in place.
+func pinned(b []byte, transfer func(Span) (int, error)) (int, error) {
 	if len(b) == 0 {
-		return nil
+		return 0, nil
 	}
 	var pin runtime.Pinner
 	pin.Pin(&b[0])
 	defer pin.Unpin()
-	return f([]Span{SpanOf(b)})
+	return transfer(SpanOf(b))
 }
 
 // Read waits for at least one byte.
-func (c *Conn) Read(b []byte) (n int, err error) {
-	err = pinned(b, func(spans []Span) error {
-		return c.OnReadable(func(fd FD) (_ bool, err error) {
-			n, err = fd.Receive(spans)
+func (c *Conn) Read(b []byte) (int, error) {
+	return pinned(b, func(to Span) (n int, err error) {
+		err = c.OnReadable(func(fd FD) (_ bool, err error) {
+			n, err = fd.Receive([]Span{to})
 			return n > 0, err
 		})()
+		return n, err
 	})
-	return n, err
 }
 
 // WriteAll waits until the socket has taken b.
 func (c *Conn) WriteAll(b []byte) error {
-	return pinned(b, func(left []Span) error {
-		return c.OnWritable(func(fd FD) (bool, error) {
-			n, err := fd.Send(left)
-			left = Advance(left, n)
-			return len(left) == 0, err
+	_, err := pinned(b, func(left Span) (int, error) {
+		return len(b), c.OnWritable(func(fd FD) (bool, error) {
+			n, err := fd.Send([]Span{left}, false)
+			left = left.After(uint64(n))
+			return left.Size == 0, err
 		})()
 	})
+	return err
 }
 
-// WriteSome writes what the socket takes at once.
-func (c *Conn) WriteSome(b []byte) (n int, err error) {
-	err = pinned(b, func(spans []Span) error {
-		return c.Try(func(fd FD) (err error) {
-			n, err = fd.Send(spans)
+// WriteSome writes what the socket takes at once. For more, see [FD.Send].
+func (c *Conn) WriteSome(b []byte, more bool) (int, error) {
+	return pinned(b, func(from Span) (n int, err error) {
+		err = c.Try(func(fd FD) (err error) {
+			n, err = fd.Send([]Span{from}, more)
 			return err
 		})
+		return n, err
 	})
-	return n, err
 }
 
 // Dial connects to an address. A link-local one is taken to be on the interface

@@ -57,45 +57,69 @@ func Advance(spans []Span, n int) []Span {
 // The addition is for the headers around a payload of 1 MiB.
 const quickBytes = 1<<20 + 4<<10
 
-// Send writes as much of spans as the socket takes.
-func (f FD) Send(spans []Span) (int, error) {
-	return f.transfer("send", unix.SYS_SENDMSG, spans, unix.MSG_NOSIGNAL)
+// direction is one of the two ways in which bytes move, by the name of its call.
+type direction string
+
+const (
+	outward direction = "send"
+	inward  direction = "recv"
+)
+
+// Send writes as much of spans as the socket takes. With more, the kernel may keep a packet that is not full.
+// That leaves with the next Send without more, with [FD.Push], when the socket is closed, or after
+// a retransmission timeout, which is 0.2 s at least.
+func (f FD) Send(spans []Span, more bool) (int, error) {
+	flags := unix.MSG_NOSIGNAL
+	if more {
+		flags |= unix.MSG_MORE
+	}
+	return f.transfer(outward, spans, flags)
 }
 
 // Receive fills as much of spans as has arrived. The stream's end is [io.EOF].
-func (f FD) Receive(spans []Span) (int, error) {
-	return f.transfer("recv", unix.SYS_RECVMSG, spans, 0)
+func (f FD) Receive(spans []Span) (int, error) { return f.transfer(inward, spans, 0) }
+
+func (f FD) transfer(d direction, spans []Span, flags int) (int, error) {
+	if err := f.ledger.Try(string(d)); err != nil {
+		return 0, os.NewSyscallError(string(d), err)
+	}
+	for {
+		switch n, errno := f.move(d, spans, flags); {
+		case errno == unix.EINTR:
+		case errno == unix.EAGAIN:
+			return 0, nil
+		case errno != 0:
+			return 0, os.NewSyscallError(string(d), errno)
+		case n == 0 && d == inward:
+			return 0, io.EOF
+		default:
+			return n, nil
+		}
+	}
 }
 
-func (f FD) transfer(call string, trap uintptr, spans []Span, flags uintptr) (int, error) {
-	if err := f.ledger.Try(call); err != nil {
-		return 0, os.NewSyscallError(call, err)
+// move makes the system call. The kernel takes one span with less work than a list.
+func (f FD) move(d direction, spans []Span, flags int) (int, unix.Errno) {
+	one, list := uintptr(unix.SYS_SENDTO), uintptr(unix.SYS_SENDMSG)
+	if d == inward {
+		one, list = unix.SYS_RECVFROM, unix.SYS_RECVMSG
 	}
 	var total uint64
 	for _, s := range spans {
 		total += s.Size
 	}
 	message := unix.Msghdr{Iov: (*unix.Iovec)(unsafe.Pointer(&spans[0])), Iovlen: uint64(len(spans))}
-	for {
-		var n uintptr
-		var errno unix.Errno
-		if total <= quickBytes {
-			n, _, errno = unix.RawSyscall(trap, uintptr(f.fd), uintptr(unsafe.Pointer(&message)), flags)
-		} else {
-			n, _, errno = unix.Syscall(trap, uintptr(f.fd), uintptr(unsafe.Pointer(&message)), flags)
-		}
-		switch {
-		case errno == unix.EINTR:
-		case errno == unix.EAGAIN:
-			return 0, nil
-		case errno != 0:
-			return 0, os.NewSyscallError(call, errno)
-		case n == 0 && trap == unix.SYS_RECVMSG:
-			return 0, io.EOF
-		default:
-			return int(n), nil
-		}
+	var n uintptr
+	var errno unix.Errno
+	switch {
+	case total > quickBytes:
+		n, _, errno = unix.Syscall(list, uintptr(f.fd), uintptr(unsafe.Pointer(&message)), uintptr(flags))
+	case len(spans) > 1:
+		n, _, errno = unix.RawSyscall(list, uintptr(f.fd), uintptr(unsafe.Pointer(&message)), uintptr(flags))
+	default:
+		n, _, errno = unix.RawSyscall6(one, uintptr(f.fd), uintptr(spans[0].Addr), uintptr(total), uintptr(flags), 0, 0)
 	}
+	return int(n), errno
 }
 
 // ready errs on the side of yes.

@@ -46,8 +46,14 @@ func (f FD) ResetOnClose() {
 }
 
 // WakeAt keeps arrivals from waking a waiter until some bytes are unread. A read still takes fewer.
-func (f FD) WakeAt(bytes int) {
-	value := int32(bytes)
-	// A kernel without the option always wakes.
-	_, _, _ = unix.RawSyscall6(unix.SYS_SETSOCKOPT, uintptr(f.fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, uintptr(unsafe.Pointer(&value)), unsafe.Sizeof(value), 0)
+// A kernel without the option always wakes.
+func (f FD) WakeAt(bytes int) { f.setQuickly(Option{unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes}) }
+
+// Push sends what [FD.Send] has let the kernel keep.
+func (f FD) Push() { f.setQuickly(NoDelay) }
+
+// setQuickly is for the data path. It does not tell the scheduler, and ignores a failure.
+func (f FD) setQuickly(o Option) {
+	value := int32(o.value)
+	_, _, _ = unix.RawSyscall6(unix.SYS_SETSOCKOPT, uintptr(f.fd), uintptr(o.level), uintptr(o.name), uintptr(unsafe.Pointer(&value)), unsafe.Sizeof(value), 0)
 }

@@ -55,8 +55,8 @@ func (f FD) Status() Status {
 
 // Status is [FD.Status]. It reports false once c is closed.
 func (c *Conn) Status() (Status, bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	c.mu.RLock()
+	defer c.mu.RUnlock()
 	if c.closing {
 		return Status{}, false
 	}

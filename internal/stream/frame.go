@@ -3,6 +3,7 @@ package stream
 // A frame is a header, whose size and meaning are the engine's, and a payload, which may be empty.
 
 import (
+	"keel/internal/cmem"
 	"keel/internal/sock"
 )
 
@@ -12,6 +13,8 @@ const (
 	// After a payload of this size the next is likely large too, so only its header is
 	// staged and the kernel copies the rest into place.
 	directSize = 32 << 10
+	// A payload up to this size is copied behind its header, which costs less than a span of its own does in the kernel.
+	packedSize = 128
 )
 
 // Writer sends frames in batches.
@@ -19,6 +22,8 @@ type Writer struct {
 	stream *Stream
 	batch  *batch
 	frames int
+	// packed counts the bytes that are used in the batch's own memory.
+	packed int
 	// left is what the stream is yet to take of the batch.
 	left         []sock.Span
 	written, end Position
@@ -27,8 +32,9 @@ type Writer struct {
 
 // batch lies on the heap, since the kernel reads it by its address and a stack can move.
 type batch struct {
-	headers [MaxFrames][MaxHeader]byte
-	spans   [2 * MaxFrames]sock.Span
+	spans [2 * MaxFrames]sock.Span
+	// packed takes the headers, and small payloads for as long as that leaves room for all headers.
+	packed [MaxFrames*MaxHeader + 16*packedSize]byte
 }
 
 // Idle reports whether the stream has taken every frame. Only then may a new batch begin.
@@ -49,27 +55,49 @@ func (w *Writer) Add(header []byte, payload sock.Span) Position {
 	if w.Idle() {
 		w.left = w.batch.spans[:0]
 	}
-	room := w.batch.headers[w.frames][:len(header)]
-	copy(room, header)
 	w.frames++
-	w.left = append(w.left, sock.SpanOf(room))
+	room := w.batch.packed[w.packed : len(w.batch.packed)-(MaxFrames-w.frames)*MaxHeader]
+	w.end += Position(len(header)) + Position(payload.Size)
+	used := copy(room, header)
+	// Memory that cannot be read is left to the kernel, which says so.
+	fits := payload.Size > 0 && payload.Size <= uint64(min(len(room)-used, packedSize))
+	if fits && cmem.TryCopy(cmem.AddrOf(&room[used]), payload.Addr, payload.Size) {
+		used += int(payload.Size)
+		payload.Size = 0
+	}
+	w.addPacked(room[:used])
 	if payload.Size > 0 {
 		w.left = append(w.left, payload)
 	}
-	w.end += Position(len(header)) + Position(payload.Size)
 	return w.end
 }
 
+// addPacked appends the next bytes of the batch's own memory, in one span with those before them if it can.
+func (w *Writer) addPacked(b []byte) {
+	span := sock.SpanOf(b)
+	w.packed += len(b)
+	if last := len(w.left) - 1; last >= 0 && w.left[last].Addr+cmem.Addr(w.left[last].Size) == span.Addr {
+		w.left[last].Size += span.Size
+	} else {
+		w.left = append(w.left, span)
+	}
+}
+
 // Flush writes what the stream takes of the batch, and reports whether that was all.
-func (w *Writer) Flush() (done bool, err error) {
+func (w *Writer) Flush() (done bool, err error) { return w.flushBatch(false) }
+
+// FlushMore is Flush, but lets the kernel keep the end of the batch until the next Flush or [Stream.Push].
+func (w *Writer) FlushMore() (done bool, err error) { return w.flushBatch(true) }
+
+func (w *Writer) flushBatch(more bool) (done bool, err error) {
 	if !w.Idle() {
 		var n int
-		n, err = w.stream.write(w.left)
+		n, err = w.stream.write(w.left, more)
 		w.left = sock.Advance(w.left, n)
 		w.written += Position(n)
 	}
 	if w.Idle() {
-		w.frames = 0
+		w.frames, w.packed = 0, 0
 	}
 	return w.Idle(), err
 }

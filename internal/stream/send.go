@@ -44,20 +44,29 @@ func (o *sending) oldest() Position { return o.written - Position(o.log.size) }
 // awaited reports whether the peer owes a reply. It needs s.mu.
 func (s *Stream) awaited() bool { return s.config.Answered && s.answered < s.written }
 
-// write returns how much of spans the stream has taken.
-func (s *Stream) write(spans []sock.Span) (int, error) {
+// write returns how much of spans the stream has taken. For more, see [sock.FD.Send].
+func (s *Stream) write(spans []sock.Span, more bool) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.catchUp() {
 		return 0, s.refuse()
 	}
-	n, err := s.socket.fd.Send(spans)
+	n, err := s.socket.fd.Send(spans, more)
 	if err != nil {
 		s.end(err)
 		return 0, s.refuse()
 	}
 	s.record(spans, uint64(n))
 	return n, nil
+}
+
+// Push sends what a flush has let the kernel keep.
+func (s *Stream) Push() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if k := s.socket; k != nil && !k.closed {
+		k.fd.Push()
+	}
 }
 
 // refuse notes that a caller could not write, and returns the stream's error, if any. It needs s.mu.
@@ -144,7 +153,7 @@ func (s *Stream) flowing() bool {
 func (s *Stream) catchUp() bool {
 	for s.flowing() && s.sent < s.written {
 		var room [32]sock.Span
-		n, err := s.socket.fd.Send(s.log.spans(uint64(s.sent-s.oldest()), room[:]))
+		n, err := s.socket.fd.Send(s.log.spans(uint64(s.sent-s.oldest()), room[:]), false)
 		if err != nil {
 			s.end(err)
 		}

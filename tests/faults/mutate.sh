@@ -113,6 +113,13 @@ mutant internal/stream/send.go 'return s.own(to)' 'return true' internal/stream 
 mutant internal/stream/receive.go 'case l.Received > s.written:' 'case false:' internal/stream TestAnImpossiblePosition 'got <nil>'
 mutant internal/stream/budget.go 'budget.taken >= allowance()' 'false' internal/stream TestTheBudgetLeaves 'FAIL: TestTheBudget'
 
+# What the kernel is allowed to hold back.
+mutant ncclnet/internal/tcp/cork.go 's.main.Push()' '' ncclnet TestFinishedSendsAreNotHeldBack 'receiving what'
+mutant ncclnet/internal/tcp/cork.go 'c.closed && !c.keeps' 'c.closed && !c.keeps && s.open == 0' ncclnet TestFinishedSendsAreNotHeldBack/ending 'receiving what'
+mutant ncclnet/internal/tcp/tcp.go 'e.comm.Channel.Ask()' '' ncclnet TestWhoeverNeedsAClosingNotice 'ending the waits|want'
+mutant internal/peer/session.go 'return l.holding' 'return false' ncclnet TestWhoeverNeedsAClosingNotice 'ending the waits|want'
+mutant internal/cmem/try.go 'SetPanicOnFault(true)' 'SetPanicOnFault(false)' ncclnet TestSendingUnreadable 'unexpected fault'
+
 # One small object for each batch of sends.
 for tests in 'tests/conformance TestDataPathAllocatesNothing/tcp' 'tests/guest TestTrafficDoesNotAllocate/tcp'; do
   mutant ncclnet/internal/tcp/sender.go 'func (s *Sender) gather() bool {' $'var garbage *[4]int\nfunc (s *Sender) gather() bool { garbage = new([4]int)' \

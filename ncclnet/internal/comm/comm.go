@@ -12,7 +12,6 @@ import (
 
 	"go.uber.org/atomic"
 
-	"keel/internal/clock"
 	"keel/internal/core"
 	"keel/internal/datapath"
 	"keel/internal/errs"
@@ -25,8 +24,10 @@ import (
 
 // Transport looks after the way of a connection's data. Its constructor sets the anchor's Handler or OnFault.
 type Transport interface {
-	// Run connects, calls [Comm.Ready], and then watches over the connection until
-	// it fails or ctx ends.
+	// Begin takes the first step of connecting, without waiting. ctx ends with the connection.
+	Begin(ctx context.Context) error
+	// Run goes on from there, calls [Comm.Ready], and watches over the connection. It is called after
+	// [Comm.Attend] and when the channel has news, and may return nil for as long as it has nothing to do.
 	Run(ctx context.Context) error
 	// Witness returns what the connection can show of the peer's life. Its functions take the owner word.
 	Witness() peer.Witness
@@ -39,7 +40,7 @@ type Transport interface {
 	Close() error
 }
 
-// Stopper is a [Transport] whose Halt only stops submitting, because stopping its NIC takes a blocking call.
+// Stopper is a [Transport] whose Halt leaves something that must not be done with the owner word, such as a blocking call.
 type Stopper interface {
 	// Stop makes the promise of the Halts so far come true. It is called without the owner word, perhaps again.
 	Stop()
@@ -70,6 +71,9 @@ type Comm struct {
 	Over <-chan struct{}
 
 	transport Transport
+	attendant task.OnCall
+	// wound, which is the attendant's, says that a failure has been dealt with.
+	wound bool
 	// anchor outlives Data, which no call may touch once closed is set.
 	anchor           *datapath.Anchor
 	ready, closed    atomic.Bool
@@ -98,25 +102,47 @@ func New(in *core.Instance, d *core.Device, kind datapath.Kind, ch *peer.Channel
 }
 
 func (c *Comm) String() string {
+	self, other := c.Instance.Node.Self().String(), c.Channel.Peer().String()
 	if c.Kind == datapath.Send {
-		return fmt.Sprintf("sending from %s (%s) to %s", c.Instance.Node.Self(), c.Device.Name, c.Channel.Peer())
+		return "sending from " + self + " (" + c.Device.Name + ") to " + other
 	}
-	return fmt.Sprintf("receiving on %s (%s) from %s", c.Instance.Node.Self(), c.Device.Name, c.Channel.Peer())
+	return "receiving on " + self + " (" + c.Device.Name + ") from " + other
 }
 
 // Start runs the transport.
 func (c *Comm) Start(t Transport) {
 	ctx, cancel := context.WithCancel(context.Background())
 	c.transport, c.cancel, c.Over = t, cancel, ctx.Done()
-	c.anchor.OnFail = cancel
+	c.attendant = task.OnCall{Tasks: &c.Tasks, Work: func() { c.attend(ctx) }}
+	c.anchor.OnFail = func() {
+		cancel()
+		c.Attend()
+	}
 	c.untrack, c.unwatch = c.Instance.Monitor.Track(c.flows), c.Channel.Watch(t.Witness())
-	c.Tasks.Go(func() {
-		defer c.wind(ctx)
-		defer task.Recover(c.Fail)
-		if err := t.Run(ctx); err != nil && ctx.Err() == nil {
-			c.Fail(c.withObstacle(err))
-		}
-	})
+	if err := t.Begin(ctx); err != nil {
+		c.Fail(err)
+	}
+	c.Channel.OnWake(c.Attend)
+}
+
+// Attend has the transport's Run called. It never waits, and may follow Close.
+func (c *Comm) Attend() { c.attendant.Call() }
+
+func (c *Comm) attend(ctx context.Context) {
+	if ctx.Err() == nil {
+		c.run(ctx)
+	}
+	if err := c.anchor.Cause(); err != nil && !c.wound {
+		c.wound = true
+		c.wind(err)
+	}
+}
+
+func (c *Comm) run(ctx context.Context) {
+	defer task.Recover(c.Fail)
+	if err := c.transport.Run(ctx); err != nil && ctx.Err() == nil {
+		c.Fail(c.withObstacle(err))
+	}
 }
 
 // withObstacle adds to the failure of a set-up what its dial was meeting.
@@ -128,12 +154,7 @@ func (c *Comm) withObstacle(err error) error {
 }
 
 // wind stops a connection that has failed, and tells the peer.
-func (c *Comm) wind(ctx context.Context) {
-	<-ctx.Done()
-	err := c.anchor.Cause()
-	if err == nil {
-		return
-	}
+func (c *Comm) wind(err error) {
 	e := c.Channel.Ended()
 	if e == nil || !e.Orderly {
 		c.Instance.Monitor.Errors.Inc()
@@ -158,7 +179,12 @@ func (c *Comm) stop() {
 func (c *Comm) farewell(err error) {
 	notice := peer.Failure(err)
 	notice.Done = c.Data.Done()
-	c.Channel.Close(notice)
+	// On TCP the stream's end shows a peer that needs the notice to ask for it.
+	if err == nil && c.Instance.Fabric == nil {
+		c.Channel.CloseSoon(notice)
+	} else {
+		c.Channel.Close(notice)
+	}
 }
 
 // Locked runs f with the owner word.
@@ -178,7 +204,12 @@ func (c *Comm) Ready() {
 // Connected reports whether the connection may be handed to its user. One that
 // failed after it was ready is handed over, and fails on use.
 func (c *Comm) Connected() (bool, error) {
-	err := c.Err()
+	var err error
+	select {
+	case <-c.Over: // until then, a caller that polls takes no lock from those who are connecting
+		err = c.Err()
+	default:
+	}
 	if c.ready.Load() && !c.closed.Load() {
 		return true, nil
 	}
@@ -226,24 +257,16 @@ func (c *Comm) abort(err error) {
 // SetupContext bounds the wait for the peer's part in connecting.
 func (c *Comm) SetupContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	limit := c.Instance.Settings.SetupTimeout
-	return task.Timeout(ctx, limit, errs.Remote.Errorf("the peer did not finish connecting within NCCL_KEEL_SETUP_TIMEOUT (%s); see whether it is paused or stuck", limit))
+	return task.Timeout(ctx, limit, setupTimeout(limit))
 }
 
-// Wait sleeps until the channel's signal is raised, or for d unless that is 0.
-func (c *Comm) Wait(ctx context.Context, d time.Duration) error {
-	// A connection that runs can do without the control channel. Set-up cannot.
-	if err := c.Channel.Hindered(); err != nil && !c.ready.Load() {
-		return err
-	}
-	if d != 0 {
-		defer clock.AfterFunc(d, c.Channel.Wake.Raise).Stop()
-	}
-	select {
-	case <-c.Channel.Wake:
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-	return nil
+// setupTimeout is an error that is put into words only if it occurs.
+type setupTimeout time.Duration
+
+func (setupTimeout) Unwrap() error { return errs.Remote }
+
+func (t setupTimeout) Error() string {
+	return fmt.Sprintf("the peer did not finish connecting within NCCL_KEEL_SETUP_TIMEOUT (%s); see whether it is paused or stuck", time.Duration(t))
 }
 
 // Garbled is the error for a message that breaks the protocol.
@@ -260,6 +283,7 @@ func (c *Comm) Close() error {
 	c.closed.Store(true)
 	c.untrack()
 	c.unwatch()
+	c.attendant.Stop()
 	c.cancel()
 	c.Locked(func() {
 		c.Data.Poll()

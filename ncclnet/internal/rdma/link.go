@@ -17,6 +17,7 @@ import (
 	"keel/internal/mem"
 	"keel/internal/path"
 	"keel/internal/peer"
+	"keel/internal/task"
 	"keel/internal/wire"
 	"keel/internal/worker"
 	"keel/ncclnet/internal/comm"
@@ -130,9 +131,15 @@ func (l *verbsLink) config(agent worker.Agent, queues path.Queues) path.Config {
 
 func (l *verbsLink) receives() bool { return l.comm.Kind == datapath.Receive }
 
-// Run implements [comm.Transport].
+// Begin implements [comm.Transport].
+func (l *verbsLink) Begin(context.Context) error {
+	l.comm.Attend()
+	return nil
+}
+
+// Run implements [comm.Transport]. It returns only when the connection is over.
 func (l *verbsLink) Run(ctx context.Context) error {
-	growStack()
+	task.GrowStack(task.Stack16KiB)
 	setup, cancel := l.comm.SetupContext(ctx)
 	err := l.keeper.Connect(setup)
 	cancel()
@@ -144,18 +151,6 @@ func (l *verbsLink) Run(ctx context.Context) error {
 	}
 	return err
 }
-
-// growStack takes at once the stack that connecting needs. Go would get there by doubling
-// three times, and each time copy every frame, which is a twentieth of a connection's cost.
-//
-//go:noinline
-func growStack() {
-	var room [10 << 10]byte
-	use(room[:])
-}
-
-//go:noinline
-func use([]byte) {}
 
 // conclude finishes what the peer had satisfied before the channel ended.
 func (l *verbsLink) conclude(e *peer.Ending) {

@@ -3,7 +3,6 @@ package tcp
 import (
 	"context"
 	"sync"
-	"time"
 
 	"keel/internal/cmem"
 	"keel/internal/datapath"
@@ -22,6 +21,9 @@ const stageSize = 64 << 10
 // Receiver is the end that accepts.
 type Receiver struct {
 	end
+	// token leads the sender's sockets here.
+	token     peer.Token
+	lingering lingering
 
 	// door is held while a socket is taken in, and is taken before the owner word.
 	door            sync.Mutex
@@ -46,49 +48,58 @@ func NewReceiver(c *comm.Comm) *Receiver {
 	return r
 }
 
-// Run implements [comm.Transport].
-func (r *Receiver) Run(life context.Context) error {
+// Begin implements [comm.Transport]. It tells the sender where to dial.
+func (r *Receiver) Begin(life context.Context) error {
+	r.beginSetup(life)
 	offer, err := r.comm.Instance.Streams.Offer(r.comm.Device.Members, r.arrive)
 	if err != nil {
 		return err
 	}
-	defer r.turnAway(offer.Handle.Token)
+	r.token = offer.Handle.Token
 	r.comm.Channel.Send(offer)
-	setup, cancel := r.comm.SetupContext(life)
-	defer cancel()
-	for ctx := setup; ; {
-		if ctx != life && r.hasStarted() {
-			cancel()
-			ctx = life
-		}
-		switch b, ending, err := r.next(ctx); {
-		case err != nil:
-			return err
+	return nil
+}
+
+// Run implements [comm.Transport].
+func (r *Receiver) Run(context.Context) error {
+	for {
+		switch b, ending := r.comm.Channel.Next(); {
 		case b != nil:
 			if err := r.dismiss(b); err != nil {
 				return comm.Garbled(err)
 			}
 		case ending != nil:
-			r.turnAway(offer.Handle.Token)
-			if r.hasStarted() && (ending.Orderly || ending.Verdict == peer.Died || ending.Verdict == peer.Silent && !r.streamOpen()) {
-				return r.linger(life, ending)
-			}
-			return ending.Err
+			return r.conclude(ending)
+		default:
+			return r.awaitStream()
 		}
 	}
 }
 
-func (r *Receiver) hasStarted() bool {
+// awaitStream returns why the main stream will not come, if it has not and will not.
+func (r *Receiver) awaitStream() error {
 	r.door.Lock()
 	defer r.door.Unlock()
-	return r.started
+	if r.started {
+		return nil
+	}
+	return r.setupErr()
 }
 
-func (r *Receiver) turnAway(t peer.Token) {
-	r.comm.Instance.Node.Withdraw(t)
+// Stop implements [comm.Stopper]. It turns further sockets away.
+func (r *Receiver) Stop() {
 	r.door.Lock()
 	defer r.door.Unlock()
 	r.closed = true
+}
+
+// Close implements [comm.Transport].
+func (r *Receiver) Close() error {
+	r.comm.Instance.Node.Withdraw(r.token)
+	if r.lingering.timer != nil {
+		r.lingering.timer.Stop()
+	}
+	return r.end.Close()
 }
 
 // Witness implements [comm.Transport].
@@ -98,46 +109,6 @@ func (r *Receiver) Witness() peer.Witness {
 		defer r.comm.Data.Unlock()
 		return r.appendMain(streams), false
 	}}
-}
-
-func (r *Receiver) streamOpen() bool {
-	status, _ := r.main.Status()
-	return status.Open
-}
-
-// linger lets the receives take what a sender wrote before it left. The streams' end
-// follows that, and fails the rest. If the network has gone too, it never comes.
-func (r *Receiver) linger(ctx context.Context, ending *peer.Ending) error {
-	const looks = 8
-	r.comm.Locked(func() {
-		for _, s := range r.streams {
-			s.Abandon()
-		}
-	})
-	limit := r.comm.Instance.Settings.PeerTimeout
-	for idle := 0; idle < looks; {
-		if err := task.Sleep(ctx, limit/looks); err != nil {
-			return err
-		}
-		r.comm.Locked(func() {
-			r.Handle(datapath.Poll)
-			idle++
-			if r.halted || !r.waiting() || !r.quiet(limit/looks) {
-				idle = 0
-			}
-		})
-	}
-	return ending.Err
-}
-
-// quiet reports whether no stream has brought anything for d. It needs the owner word.
-func (r *Receiver) quiet(d time.Duration) bool {
-	for _, s := range r.streams {
-		if status, _ := s.Status(); status.Open && status.Quiet < d {
-			return false
-		}
-	}
-	return true
 }
 
 // arrive takes a socket that the sender has dialled, for a new stream or for one to resume.
@@ -177,7 +148,7 @@ func (r *Receiver) start(socket peer.Stream) {
 	}
 	r.started = true
 	r.comm.Ready()
-	r.comm.Channel.Wake.Raise()
+	r.endSetup()
 }
 
 // startExtra needs r.door.

@@ -30,6 +30,8 @@ type Sender struct {
 	pool pool
 	// large is the least size that may be spread over several streams.
 	large uint32
+	// connected belongs to Run.
+	connected bool
 
 	// The owner word guards the rest.
 
@@ -38,6 +40,7 @@ type Sender struct {
 	room  [datapath.MaxRecvGroups + 1]piece
 	// rest is what is left of a large message that the main stream has begun.
 	rest job
+	cork cork
 	// lent has an entry for each message that streams may borrow, of which open are unfinished.
 	lent [datapath.MaxRecvGroups]lentMessage
 	open int
@@ -72,26 +75,42 @@ func NewSender(c *comm.Comm) *Sender {
 	return s
 }
 
+// Begin implements [comm.Transport]. The receiver has the first word.
+func (s *Sender) Begin(life context.Context) error {
+	s.beginSetup(life)
+	return nil
+}
+
 // Run implements [comm.Transport].
-func (s *Sender) Run(ctx context.Context) error {
-	if err := s.connect(ctx); err != nil {
-		return err
-	}
+func (s *Sender) Run(life context.Context) error {
 	for {
-		switch b, ending, err := s.next(ctx); {
-		case err != nil:
-			return err
+		var err error
+		switch b, ending := s.comm.Channel.Next(); {
+		case b != nil && s.connected:
+			err = s.takeReport(b)
+		case b != nil:
+			err = s.connect(life, b)
 		case ending != nil:
 			s.comm.Locked(func() { s.settle(ending) })
 			return ending.Err
-		case b != nil:
-			var report lossReport
-			if err := wire.Decode(b, &report); err != nil {
-				return comm.Garbled(err)
-			}
-			s.lose(report)
+		case s.connected:
+			return nil
+		default:
+			return s.setupErr()
+		}
+		if err != nil {
+			return err
 		}
 	}
+}
+
+func (s *Sender) takeReport(message []byte) error {
+	var report lossReport
+	if err := wire.Decode(message, &report); err != nil {
+		return comm.Garbled(err)
+	}
+	s.lose(report)
+	return nil
 }
 
 // Witness implements [comm.Transport].
@@ -127,14 +146,14 @@ func (s *Sender) settle(e *peer.Ending) {
 	s.comm.Fail(e.Err)
 }
 
-func (s *Sender) connect(life context.Context) error {
-	ctx, cancel := s.comm.SetupContext(life)
-	defer cancel()
-	offer, err := s.awaitOffer(ctx)
+// connect dials the main stream where the receiver's first message says.
+func (s *Sender) connect(life context.Context, message []byte) error {
+	defer s.endSetup()
+	offer, err := stream.ParseOffer(message)
 	if err != nil {
-		return err
+		return comm.Garbled(err)
 	}
-	ctx, stop := s.comm.Channel.Context(ctx)
+	ctx, stop := s.comm.Channel.Context(s.setup)
 	defer stop()
 	routes := s.comm.Instance.Streams.Routes(s.comm.Device.Members, offer)
 	config := s.streamConfig(mainLabel)
@@ -143,28 +162,13 @@ func (s *Sender) connect(life context.Context) error {
 	if err != nil {
 		return s.unopened(err)
 	}
-	if s.enrol(mainLabel, main) {
-		s.startPool(life, offer.Handle.Node, routes)
-		s.comm.Ready()
+	if !s.enrol(mainLabel, main) {
+		return stream.ErrClosed
 	}
+	s.startPool(life, offer.Handle.Node, routes)
+	s.connected = true
+	s.comm.Ready()
 	return nil
-}
-
-func (s *Sender) awaitOffer(ctx context.Context) (*stream.Offer, error) {
-	for {
-		switch b, ending, err := s.next(ctx); {
-		case err != nil:
-			return nil, err
-		case ending != nil:
-			return nil, ending.Err
-		case b != nil:
-			offer, err := stream.ParseOffer(b)
-			if err != nil {
-				return nil, comm.Garbled(err)
-			}
-			return offer, nil
-		}
-	}
 }
 
 // unopened explains a failed dial. A peer refuses streams once the channel has ended,
@@ -197,6 +201,7 @@ func (s *Sender) check(err error) {
 // Halt implements [comm.Transport].
 func (s *Sender) Halt(bool) {
 	s.end.Halt(true)
+	s.finishKept()
 	s.pool.stop()
 }
 
@@ -205,14 +210,16 @@ func (s *Sender) Handle(datapath.Event) {
 	if s.main == nil || s.halted || s.comm.Data.Failed() {
 		return
 	}
+	s.finishKept()
 	s.transmit()
+	s.uncork()
 	s.reclaim()
 }
 
 // transmit writes batches for as long as the main stream takes them whole.
 func (s *Sender) transmit() {
 	for out := &s.main.Out; !out.Idle() || s.gather(); {
-		done, err := out.Flush()
+		done, err := s.flush()
 		for len(s.batch) > 0 && s.batch[0].end <= out.Written() {
 			s.wrote(s.main, s.batch[0])
 			s.batch = s.batch[1:]

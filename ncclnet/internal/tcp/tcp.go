@@ -9,6 +9,7 @@
 package tcp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,7 +22,6 @@ import (
 	"keel/internal/datapath"
 	"keel/internal/errs"
 	"keel/internal/mem"
-	"keel/internal/peer"
 	"keel/internal/sock"
 	"keel/internal/stream"
 	"keel/internal/task"
@@ -64,6 +64,9 @@ func (d *dismissal) Code(c *wire.Coder) { wire.Int(c, &d.label) }
 // end is what the sender and the receiver have in common.
 type end struct {
 	comm *comm.Comm
+	// setup ends when the peer's time for connecting has run out, or with endSetup.
+	setup    context.Context
+	endSetup func()
 
 	// The owner word guards these.
 	main   *stream.Stream
@@ -85,12 +88,32 @@ func (e *end) Halt(bool) {
 	}
 }
 
-// Close implements [comm.Transport]. Halt has left nothing.
-func (e *end) Close() error { return nil }
+// Close implements [comm.Transport].
+func (e *end) Close() error {
+	e.endSetup()
+	return nil
+}
+
+// beginSetup starts the peer's time for connecting.
+func (e *end) beginSetup(life context.Context) {
+	setup, cancel := e.comm.SetupContext(life)
+	stop := context.AfterFunc(setup, e.comm.Attend)
+	e.setup = setup
+	e.endSetup = func() {
+		stop()
+		cancel()
+	}
+}
+
+// setupErr returns why a set-up that is waiting for the peer cannot go on, or nil.
+func (e *end) setupErr() error {
+	// A connection that runs can do without the control channel. Set-up cannot.
+	return cmp.Or(e.comm.Channel.Hindered(), context.Cause(e.setup))
+}
 
 // streams yields the main stream, if there is one, and the extra ones. It needs the owner word.
 func (e *end) streams(yield func(label, *stream.Stream) bool) {
-	if e.main == nil || !yield(mainLabel, e.main) {
+	if e.main == nil || !yield(mainLabel, e.main) || len(e.extras) == 0 {
 		return
 	}
 	for _, l := range slices.Sorted(maps.Keys(e.extras)) {
@@ -191,6 +214,7 @@ func (e *end) awaitReason(err error) {
 		return
 	}
 	e.broken = true
+	e.comm.Channel.Ask()
 	e.comm.Tasks.Go(func() {
 		ctx, cancel := task.Timeout(context.Background(), noticeGrace, nil)
 		defer cancel()
@@ -211,15 +235,6 @@ func (e *end) awaitReason(err error) {
 			}
 		})
 	})
-}
-
-// next returns the peer's next message or the ending. If there is neither it sleeps
-// until something happens, and returns neither.
-func (e *end) next(ctx context.Context) ([]byte, *peer.Ending, error) {
-	if b, ending := e.comm.Channel.Next(); b != nil || ending != nil {
-		return b, ending, nil
-	}
-	return nil, nil, e.comm.Wait(ctx, 0)
 }
 
 // appendMain appends the status of the main stream, if there is one. It needs the owner word.

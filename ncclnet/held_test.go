@@ -1,0 +1,144 @@
+package ncclnet
+
+// On TCP the kernel may hold back small messages and closing notices, for 0.2 s if nobody pushes them out.
+
+import (
+	"bytes"
+	"errors"
+	"math/rand/v2"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"keel/internal/cmem"
+	"keel/internal/peer"
+	"keel/tests/seed"
+	"keel/tests/stopwatch"
+)
+
+// A test repeats its case so often that waiting for the kernel's timer would exceed its bound many times.
+const (
+	heldRepeats = 40
+	heldBound   = 700 * time.Millisecond
+)
+
+// slide posts messages of some sizes from consecutive memory, with a window of them in flight, until all have finished.
+func (p *tcpPair) slide(sizes []int, window int, memory []byte, post func(Buffer) (*Request, error)) {
+	p.Helper()
+	var inFlight []*Request
+	for len(sizes) > 0 || len(inFlight) > 0 {
+		p.must(p.ctx.Err())
+		if len(sizes) > 0 && len(inFlight) < window {
+			inFlight = append(inFlight, p.post(func() (*Request, error) {
+				return post(Buffer{Addr: cmem.AddrOfBytes(memory), Size: sizes[0]})
+			}))
+			memory, sizes = memory[sizes[0]:], sizes[1:]
+			continue
+		}
+		done, err := inFlight[0].Test(nil)
+		p.must(err)
+		if done {
+			inFlight = inFlight[1:]
+		}
+	}
+}
+
+func TestFinishedSendsAreNotHeldBack(t *testing.T) {
+	const large = 128 << 10
+	for name, tail := range map[string][]int{"small": nil, "ending on another stream": {large}} {
+		t.Run(name, func(t *testing.T) {
+			p := newTCPPair(t, 1, nil, nil)
+			p.connect()
+			random := rand.New(rand.NewPCG(seed.Value(), 0))
+			_, _ = rand.NewChaCha8([32]byte{}).Read(p.from[:2*large])
+			stopwatch.Within(t, heldBound, "receiving what has been sent", func() {
+				for range heldRepeats {
+					sizes := make([]int, 20+random.IntN(20))
+					for i := range sizes {
+						sizes[i] = random.IntN(200)
+					}
+					sizes = append(sizes, tail...)
+					total := 0
+					for _, size := range sizes {
+						total += size
+					}
+					clear(p.to[:total])
+					p.slide(sizes, 3+random.IntN(3), p.from, p.sender.Send)
+					p.slide(sizes, 8, p.to, func(b Buffer) (*Request, error) { return p.receiver.Receive(b) })
+					if !bytes.Equal(p.from[:total], p.to[:total]) {
+						t.Fatalf("messages of %v bytes arrived damaged", sizes)
+					}
+				}
+			})
+			p.must(errors.Join(p.sender.Close(), p.receiver.Close(), p.listener.Close()))
+		})
+	}
+}
+
+func TestWhoeverNeedsAClosingNoticeGetsItAtOnce(t *testing.T) {
+	waits := map[string]func(p *tcpPair) error{
+		"a receive": func(p *tcpPair) error {
+			waiting := p.receive(1)
+			p.must(p.sender.Close())
+			return p.finish(waiting)
+		},
+		"a send": func(p *tcpPair) error {
+			waiting := p.send(len(p.from))
+			p.must(p.receiver.Close())
+			return p.finish(waiting)
+		},
+	}
+	for name, wait := range waits {
+		for _, recovery := range []string{"60", "0"} {
+			t.Run(name+"/recovery="+recovery, func(t *testing.T) {
+				p := newTCPPair(t, 0, nil, map[string]string{"NCCL_KEEL_RECOVERY_TIMEOUT": recovery, "NCCL_SOCKET_NTHREADS": "0"})
+				stopwatch.Within(t, heldBound, "ending the waits", func() {
+					for range heldRepeats {
+						p.connect()
+						if err := wait(p); !errors.Is(err, peer.ErrLeft) {
+							t.Errorf("got %v, want the peer's orderly close", err)
+						}
+						p.must(errors.Join(p.sender.Close(), p.receiver.Close()))
+					}
+				})
+				p.must(p.listener.Close())
+			})
+		}
+	}
+}
+
+func TestAnIdleSenderHearsOfAClose(t *testing.T) {
+	p := newTCPPair(t, 0, nil, map[string]string{"NCCL_SOCKET_NTHREADS": "0"})
+	p.connect()
+	p.must(p.receiver.Close())
+	stopwatch.Within(t, time.Second, "the notice", func() {
+		select {
+		case <-p.sender.Done():
+		case <-p.ctx.Done():
+		}
+	})
+	if err := p.sender.Err(); !errors.Is(err, peer.ErrLeft) {
+		t.Errorf("got %v, want the peer's orderly close", err)
+	}
+	p.must(errors.Join(p.sender.Close(), p.listener.Close()))
+}
+
+// Small payloads are copied by Keel, and larger ones by the kernel.
+func TestSendingUnreadableMemoryIsAnErrorAtAnySize(t *testing.T) {
+	p := newTCPPair(t, 0, nil, nil)
+	p.must(unix.Mprotect(p.from, unix.PROT_NONE))
+	for _, size := range []int{1, 128, 129, 1 << 20} {
+		p.connect()
+		r, err := p.sender.Send(Buffer{Addr: cmem.AddrOfBytes(p.from), Size: size})
+		if err == nil {
+			err = p.finish(r)
+		}
+		if err == nil || !strings.Contains(err.Error(), unix.EFAULT.Error()) {
+			t.Errorf("%d bytes gave %v, want a bad address", size, err)
+		}
+		p.must(errors.Join(p.sender.Close(), p.receiver.Close()))
+	}
+	p.must(p.listener.Close())
+}
