@@ -20,6 +20,9 @@ const (
 type Witness struct {
 	// Streams appends the status of each TCP stream, and says whether the peer owes a reply.
 	Streams func([]sock.Status) (streams []sock.Status, awaited bool)
+	// Ask sends a keepalive on each TCP stream, before the peer is called silent. A process that has
+	// exited has no other way to show that its kernel still holds data for this one.
+	Ask func()
 	// Stranded, if set, is told when the route of a stream that this end dialled has been
 	// silent for the peer timeout, whether or not the peer answers elsewhere.
 	Stranded func(error)
@@ -133,6 +136,9 @@ func (w *watch) testify(j *judge, probes int) {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.witness.Ask != nil && probes > 0 && j.closing(now()) {
+		w.witness.Ask()
+	}
 	if w.witness.Probe != nil {
 		t := now()
 		w.probes.add(w.witness.Probe(w.probes.limit(probes, t)), t)

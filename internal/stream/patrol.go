@@ -218,6 +218,18 @@ func (s *Stream) answers() {
 	}
 }
 
+// Ask sends a keepalive on a socket that has been quiet for a second. An answer shows in [Stream.Status].
+// It may draw a firewall's reset, so it is for the last moment before the peer is given up.
+func (s *Stream) Ask() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.flowing() {
+		s.probe(false)
+		s.probe(true)
+		s.watch() // the patrol turns keepalives off again
+	}
+}
+
 // probe turns keepalives on or off. A socket that awaits a reply has nothing to retransmit, so only
 // they show whether its path works. An idle one has none, as they could draw a firewall's reset. It needs s.mu.
 func (s *Stream) probe(on bool) {

@@ -1,7 +1,8 @@
 package tcp
 
 // A sender may leave once its kernel has taken the data, so the receives still get what it wrote. The
-// streams' end follows that, and fails the rest. If the network has gone too, that end never comes.
+// streams' end follows that, and fails the rest. If the network has gone too, that end never comes. After an
+// outage the sender's kernel may wait longer than the peer timeout to repeat its data, so it is asked.
 
 import (
 	"time"
@@ -11,8 +12,12 @@ import (
 	"keel/internal/peer"
 )
 
-// lingerLooks is how often in a peer timeout the receiver looks whether anything still arrives.
-const lingerLooks = 8
+const (
+	// lingerLooks is how often in a peer timeout the receiver looks whether anything still arrives.
+	// At the last two it sends keepalives, and then gives them answerTime.
+	lingerLooks = 8
+	answerTime  = 250 * time.Millisecond
+)
 
 // lingering is the state of a receiver whose sender has gone. It belongs to Run.
 type lingering struct {
@@ -37,8 +42,11 @@ func (r *Receiver) conclude(ending *peer.Ending) error {
 		return nil
 	default:
 		r.comm.Locked(func() { r.look(period) })
-		if l.idle == lingerLooks {
+		if l.idle > lingerLooks {
 			return ending.Err
+		}
+		if l.idle == lingerLooks {
+			period = min(period, answerTime)
 		}
 		l.timer.Stop()
 	}
@@ -69,9 +77,15 @@ func (r *Receiver) abandon() {
 // look needs the owner word.
 func (r *Receiver) look(period time.Duration) {
 	r.Handle(datapath.Poll)
-	r.lingering.idle++
-	if r.halted || !r.waiting() || !r.quiet(period) {
-		r.lingering.idle = 0
+	l := &r.lingering
+	l.idle++
+	if r.halted || !r.waiting() || !r.quiet(time.Duration(min(l.idle, lingerLooks))*period) {
+		l.idle = 0
+	}
+	if l.idle >= lingerLooks-1 {
+		for _, s := range r.streams {
+			s.Ask()
+		}
 	}
 }
 

@@ -104,11 +104,13 @@ func (r *Receiver) Close() error {
 
 // Witness implements [comm.Transport].
 func (r *Receiver) Witness() peer.Witness {
-	return peer.Witness{Streams: func(streams []sock.Status) ([]sock.Status, bool) {
-		r.comm.Data.Lock()
-		defer r.comm.Data.Unlock()
-		return r.appendMain(streams), false
-	}}
+	return peer.Witness{Streams: r.statuses, Ask: r.askMain}
+}
+
+func (r *Receiver) statuses(streams []sock.Status) ([]sock.Status, bool) {
+	r.comm.Data.Lock()
+	defer r.comm.Data.Unlock()
+	return r.appendMain(streams), false
 }
 
 // arrive takes a socket that the sender has dialled, for a new stream or for one to resume.

@@ -115,7 +115,7 @@ func (s *Sender) takeReport(message []byte) error {
 
 // Witness implements [comm.Transport].
 func (s *Sender) Witness() peer.Witness {
-	return peer.Witness{Streams: s.statuses, Stranded: s.comm.Fail}
+	return peer.Witness{Streams: s.statuses, Ask: s.askMain, Stranded: s.comm.Fail}
 }
 
 func (s *Sender) statuses(streams []sock.Status) ([]sock.Status, bool) {

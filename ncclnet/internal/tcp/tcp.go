@@ -247,3 +247,12 @@ func (e *end) appendMain(streams []sock.Status) []sock.Status {
 	}
 	return streams
 }
+
+// askMain implements [peer.Witness].
+func (e *end) askMain() {
+	e.comm.Data.Lock()
+	defer e.comm.Data.Unlock()
+	if e.main != nil {
+		e.main.Ask()
+	}
+}

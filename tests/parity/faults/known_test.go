@@ -16,6 +16,8 @@ const (
 	second = time.Second
 )
 
+var oneWayBlackHole = &kind{"a one-way MTU black hole", silences, filter(towardsHost, "meta length > 400 "+drop)}
+
 // known holds schedules that the built-in survives and that are hard on a transport which watches
 // its peers. Unless they say otherwise, they have two ranks, one rail of IPv4 and one link.
 var known = map[string]schedule{
@@ -36,6 +38,9 @@ var known = map[string]schedule{
 	"FlapWhileAGroupConnects":         {wire: nic, oneSided: true, stage: setUp, faults: []fault{{portFlap, 0, 0, 2 * second}, {portFlap, 1, 0, 2 * second}}},
 	"FlapWithoutLockedMemory":         {wire: nic, stage: traffic, faults: []fault{{noLockedMemory, 0, 0, 3 * second}, {portFlap, 0, 200 * ms, 2 * second}}},
 	"FlapUnderEveryLimit":             {wire: nic, ranks: 3, links: 10, limits: []limit{fewThreads, fewDescriptors, littleMemory}, stage: traffic, faults: []fault{{portFlap, 0, 0, second}}},
+	// Rank 1 exits with its last message in its kernel, which repeats that only after the peer timeout.
+	"ExitInAnOutageWithoutControlConnections": {wire: tcp, stage: leaving, faults: []fault{{oneWayOutage, 0, 0, 7200 * ms}, {forgetQuiet, 0, 0, second}}},
+	"ExitWhileOnlySmallPacketsArrive":         {wire: tcp, stage: leaving, faults: []fault{{oneWayBlackHole, 0, 0, 7200 * ms}}},
 	// Extra streams must neither take what the job needs, nor end it when they break.
 	"HeavyWithFewDescriptorsAndPorts": {wire: tcp, heavy: true, ranks: 3, links: 2, limits: []limit{fewDescriptors, fewPorts}, stage: growth, faults: []fault{{stall, 0, 0, second}}},
 	"HeavyWhileQuietStreamsAreReset":  {wire: tcp, heavy: true, links: 2, stage: traffic, faults: []fault{{resetStorm, 0, 0, 4 * second}}},
