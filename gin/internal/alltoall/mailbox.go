@@ -96,6 +96,7 @@ type Mailbox struct {
 	pairs      []pair // by rank
 	unfinished []int  // the peers that it has not finished with
 	moving     int    // blocks
+	copied     int    // bytes of this rank's own block
 	// stalled times an exchange that goes on in a group that has failed.
 	stalled clock.Unchanged[stage]
 }
@@ -171,6 +172,7 @@ func (m *Mailbox) Advance() {
 			}
 		}
 		m.unfinished = left
+		m.copyOwn(x)
 		if len(left) > 0 {
 			return
 		}
@@ -183,6 +185,7 @@ func (m *Mailbox) Advance() {
 func (m *Mailbox) begin(x *exchange) {
 	x.begun = true
 	m.moving = 0
+	m.copied = 0
 	m.slots.head(m.rank).started.Store(x.number)
 	if err := x.plan.admit(); err != nil {
 		x.cancelled = true
@@ -197,9 +200,25 @@ func (m *Mailbox) begin(x *exchange) {
 			m.sendDescriptor(x, peer)
 		}
 	}
-	if !x.cancelled {
-		copy(x.plan.receive.block(m.rank), x.plan.send.block(m.rank))
+}
+
+// copyOwn copies a piece of the block that this rank sends to itself, or all that is left once it has
+// finished with its peers. So the copy fills the time in which it waits for them, and does not make them wait.
+func (m *Mailbox) copyOwn(x *exchange) {
+	const pieces, leastPiece = 32, 32 << 10
+	if x.cancelled || m.copied == x.plan.send.blocks[m.rank].Size {
+		return
 	}
+	from, to := x.plan.send.block(m.rank), x.plan.receive.block(m.rank)
+	if err := x.plan.admit(); err != nil {
+		m.copied = len(from)
+		x.fail(err)
+		return
+	}
+	if len(m.unfinished) > 0 {
+		from = from[:min(len(from), m.copied+max(len(from)/pieces, leastPiece))]
+	}
+	m.copied += copy(to[m.copied:], from[m.copied:])
 }
 
 // cutOff returns the group's failure if that ends the exchange with all its peers. A
