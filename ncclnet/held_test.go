@@ -109,6 +109,34 @@ func TestWhoeverNeedsAClosingNoticeGetsItAtOnce(t *testing.T) {
 	}
 }
 
+// The peer asks for the notice once, when the stream ends. That may be before the notice has been written.
+func TestAClosingNoticeThatWasAskedForIsNotHeldBack(t *testing.T) {
+	for _, recovery := range []string{"60", "0"} {
+		t.Run("recovery="+recovery, func(t *testing.T) {
+			p := newTCPPair(t, 0, nil, map[string]string{"NCCL_KEEL_RECOVERY_TIMEOUT": recovery, "NCCL_SOCKET_NTHREADS": "0"})
+			stopwatch.Within(t, 3*heldBound, "ending the waits", func() {
+				for range heldRepeats {
+					p.connect()
+					waiting := p.receive(1)
+					// Close waits for the connection's goroutines between the two.
+					c := p.sender.comm
+					c.Tasks.Go(func() {
+						<-c.Over
+						time.Sleep(5 * time.Millisecond)
+					})
+					closed := make(chan error)
+					go func() { closed <- p.sender.Close() }()
+					if err := p.finish(waiting); !errors.Is(err, peer.ErrLeft) {
+						t.Errorf("got %v, want the peer's orderly close", err)
+					}
+					p.must(errors.Join(<-closed, p.receiver.Close()))
+				}
+			})
+			p.must(p.listener.Close())
+		})
+	}
+}
+
 func TestAnIdleSenderHearsOfAClose(t *testing.T) {
 	p := newTCPPair(t, 0, nil, map[string]string{"NCCL_SOCKET_NTHREADS": "0"})
 	p.connect()

@@ -220,12 +220,33 @@ func (ch *Channel) Suspect(on bool) {
 }
 
 // Close sends n, unless the channel has ended. It may be called again.
-func (ch *Channel) Close(n Notice) { ch.close(n, alone) }
+func (ch *Channel) Close(n Notice) {
+	ch.session.mu.Lock()
+	defer ch.session.mu.Unlock()
+	ch.close(n, alone)
+}
+
+// Heard counts the frames that the peer has sent on the channel's session.
+func (ch *Channel) Heard() uint64 {
+	ch.session.mu.Lock()
+	defer ch.session.mu.Unlock()
+	return ch.session.received
+}
 
 // CloseSoon is Close for a notice that may wait for others, since connections to a peer are closed
 // in a row and each packet wakes it. The notice leaves with the session's next frame, when the
 // peer sends one, when this process ends, or after about 0.2 s.
-func (ch *Channel) CloseSoon(n Notice) { ch.close(n, withOthers) }
+//
+// heard is what [Channel.Heard] said before the peer could see the close. A frame since then may have asked for the notice.
+func (ch *Channel) CloseSoon(n Notice, heard uint64) {
+	ch.session.mu.Lock()
+	defer ch.session.mu.Unlock()
+	if ch.session.received == heard {
+		ch.close(n, withOthers)
+	} else {
+		ch.close(n, alone)
+	}
+}
 
 // Ask makes the peer send the notices that it is holding back.
 func (ch *Channel) Ask() {
@@ -239,12 +260,10 @@ func (ch *Channel) Ask() {
 
 var closedHere = &Ending{Err: errors.New("the connection is closed")}
 
+// close needs the session's lock.
 func (ch *Channel) close(n Notice, when urgency) {
-	s := ch.session
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if ch.ending == nil {
-		s.post(frame{kind: frameClose, channel: ch.id, body: wire.Encode(&n)}, when)
+		ch.session.post(frame{kind: frameClose, channel: ch.id, body: wire.Encode(&n)}, when)
 		ch.end(closedHere)
 	}
 }

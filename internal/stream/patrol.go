@@ -26,6 +26,8 @@ const (
 	longestStall = stallAfter << maxStallDoublings
 	// The accepting end gives up a socket that hears from the peer, and has repeated a segment this often in vain.
 	blackHoleRetries = 4
+	// mostAsks keeps the unanswered keepalives below the number at which the kernel ends the socket.
+	mostAsks = 64
 	// A stall counts as silence after this part of NCCL_KEEL_RECOVERY_TIMEOUT.
 	silenceShare = 4
 )
@@ -223,7 +225,7 @@ func (s *Stream) answers() {
 func (s *Stream) Ask() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.flowing() {
+	if s.flowing() && s.socket.status().Retries < mostAsks {
 		s.probe(false)
 		s.probe(true)
 		s.watch() // the patrol turns keepalives off again

@@ -164,7 +164,7 @@ func (c *Comm) wind(err error) {
 		c.anchor.Announce()
 	}
 	// The peer should have the reason before it meets the consequences.
-	c.farewell(err)
+	c.Channel.Close(c.farewell(err))
 	c.Locked(func() { c.transport.Halt(false) })
 	c.stop()
 }
@@ -176,15 +176,11 @@ func (c *Comm) stop() {
 	}
 }
 
-func (c *Comm) farewell(err error) {
+// farewell returns the last notice, which reports err unless that is nil.
+func (c *Comm) farewell(err error) peer.Notice {
 	notice := peer.Failure(err)
 	notice.Done = c.Data.Done()
-	// On TCP the stream's end shows a peer that needs the notice to ask for it.
-	if err == nil && c.Instance.Fabric == nil {
-		c.Channel.CloseSoon(notice)
-	} else {
-		c.Channel.Close(notice)
-	}
+	return notice
 }
 
 // Locked runs f with the owner word.
@@ -243,7 +239,7 @@ func (c *Comm) Abort(err error) {
 	}
 	err = cmp.Or(err, errAborted)
 	c.Fail(abortError{err})
-	c.farewell(c.anchor.Cause())
+	c.Channel.Close(c.farewell(c.anchor.Cause()))
 	c.Locked(func() { c.abort(err) })
 	c.stop()
 }
@@ -285,13 +281,19 @@ func (c *Comm) Close() error {
 	c.unwatch()
 	c.attendant.Stop()
 	c.cancel()
+	heard := c.Channel.Heard()
 	c.Locked(func() {
 		c.Data.Poll()
 		c.transport.Halt(true)
 	})
 	c.stop()
 	c.Tasks.Wait()
-	c.farewell(c.anchor.Cause())
+	// On TCP the stream's end shows a peer that needs the notice to ask for it.
+	if cause := c.anchor.Cause(); cause == nil && c.Instance.Fabric == nil {
+		c.Channel.CloseSoon(c.farewell(nil), heard)
+	} else {
+		c.Channel.Close(c.farewell(cause))
+	}
 	err := c.transport.Close()
 	for handle, region := range maps.Collect(c.Regions.All) {
 		err = errs.Join(err, c.release(handle, region))
