@@ -120,6 +120,11 @@ mutant ncclnet/internal/tcp/tcp.go 'e.comm.Channel.Ask()' '' ncclnet TestWhoever
 mutant internal/peer/session.go 'return l.holding' 'return false' ncclnet TestWhoeverNeedsAClosingNotice 'ending the waits|want'
 mutant internal/cmem/try.go 'SetPanicOnFault(true)' 'SetPanicOnFault(false)' ncclnet TestSendingUnreadable 'unexpected fault'
 
+mutant internal/cmem/backlog.go 'case left < 2*int64(size):' 'case false:' internal/cmem TestCheckRoom 'the check took'
+mutant gin/internal/alltoall/mailbox.go $'if len(m.unfinished) > 0 {\n\t\tfrom' $'if true {\n\t\tfrom' gin TestAlltoallvMatchesAModel 'FAIL: TestAlltoallv'
+
+mutant internal/peer/channel.go 'ch.session.received == heard' 'true' ncclnet TestAClosingNoticeThatWasAskedFor 'want at most'
+
 # One small object for each batch of sends.
 for tests in 'tests/conformance TestDataPathAllocatesNothing/tcp' 'tests/guest TestTrafficDoesNotAllocate/tcp'; do
   mutant ncclnet/internal/tcp/sender.go 'func (s *Sender) gather() bool {' $'var garbage *[4]int\nfunc (s *Sender) gather() bool { garbage = new([4]int)' \

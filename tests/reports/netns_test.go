@@ -58,19 +58,20 @@ func (s simulation) cable(p *harness.Process, link, address string) {
 	s.awaitCarrier(p, link)
 }
 
+// liveOn runs a life of the plugin, which must choose these interfaces.
+func (s simulation) liveOn(p *harness.Process, want ...string) {
+	plugin := p.Open(harness.NewestNet)
+	got := s.names(plugin)
+	s.assert(slices.Equal(got, want), "chose %q, want %q", got, want)
+	s.Connect(plugin, 0, plugin, 0).Prove(100)
+	s.Must(p.Audit())
+}
+
 // NVIDIA/nccl#697
 func TestInterfacesThatLeadSomewhereComeFirst(t *testing.T) {
 	s := simulation{harness.New(t, harness.TCP)}
 	p := s.isolated()
-	chosen := func(want ...string) {
-		t.Helper()
-		plugin := p.Open(harness.NewestNet)
-		got := s.names(plugin)
-		s.assert(slices.Equal(got, want), "chose %q, want %q", got, want)
-		s.Connect(plugin, 0, plugin, 0).Prove(100)
-		s.Must(p.Audit())
-	}
-	chosen("lo")
+	s.liveOn(p, "lo")
 	steps := []struct{ link, address, want string }{
 		{"docker0", "172.17.0.1/16", "docker0"},
 		{"veth0", "fe80::1/64", "veth0"},
@@ -84,12 +85,12 @@ func TestInterfacesThatLeadSomewhereComeFirst(t *testing.T) {
 		for _, added := range steps[:i+1] {
 			s.cable(p, added.link, added.address)
 		}
-		chosen(strings.Fields(step.want)...)
+		s.liveOn(p, strings.Fields(step.want)...)
 	}
 	p.Setenv("NCCL_SOCKET_IFNAME=^docker0,br-,veth")
-	chosen("eth0", "ib0")
+	s.liveOn(p, "eth0", "ib0")
 	p.Setenv("NCCL_SOCKET_IFNAME=docker")
-	chosen("docker0")
+	s.liveOn(p, "docker0")
 }
 
 // NVIDIA/nccl#697. The link has another index on each host.
@@ -139,33 +140,25 @@ func TestInterfaceListWarnsOnlyOfAnAccident(t *testing.T) {
 func TestLaterLifeKeepsItsInterfaces(t *testing.T) {
 	s := simulation{harness.New(t, harness.TCP)}
 	p := s.isolated()
-	life := func(want ...string) {
-		t.Helper()
-		plugin := p.Open(harness.NewestNet)
-		got := s.names(plugin)
-		s.assert(slices.Equal(got, want), "chose %q, want %q", got, want)
-		s.Connect(plugin, 0, plugin, 0).Prove(100)
-		s.Must(p.Audit())
-	}
 	s.cable(p, "eth0", "10.77.0.1/24")
 	s.cable(p, "eth1", "10.77.1.1/24")
-	life("eth0", "eth1")
+	s.liveOn(p, "eth0", "eth1")
 	for _, link := range []string{"eth0", "eth1"} {
 		s.ip(p, "link set far-%s down", link)
 		s.Must(s.Poll(func() (bool, error) { return !strings.Contains(s.ip(p, "link show %s", link), "state UP"), nil }))
-		life("eth0", "eth1")
+		s.liveOn(p, "eth0", "eth1")
 	}
 	s.cable(p, "ib0", "10.77.2.1/24")
-	life("eth0", "eth1")
+	s.liveOn(p, "eth0", "eth1")
 	s.ip(p, "addr flush dev eth0")
 	s.ip(p, "addr add 10.77.0.2/24 dev eth0")
-	life("eth0", "eth1")
+	s.liveOn(p, "eth0", "eth1")
 	// Once nothing is left of the first choice, there is a new one.
 	s.ip(p, "link delete eth0")
 	s.ip(p, "link delete eth1")
-	life("ib0")
+	s.liveOn(p, "ib0")
 	p.Setenv("NCCL_SOCKET_IFNAME=lo")
-	life("lo")
+	s.liveOn(p, "lo")
 }
 
 // A handle has room for four addresses. The job has come this far on NCCL's, so that one is always among them.
