@@ -77,6 +77,13 @@ func TestFinishedSendsAreNotHeldBack(t *testing.T) {
 	}
 }
 
+// connectAsThePlugin makes a connection whose closing notices are held back.
+func (p *tcpPair) connectAsThePlugin() {
+	p.connect()
+	p.sender.comm.HoldsNotice = true
+	p.receiver.comm.HoldsNotice = true
+}
+
 func TestWhoeverNeedsAClosingNoticeGetsItAtOnce(t *testing.T) {
 	waits := map[string]func(p *tcpPair) error{
 		"a receive": func(p *tcpPair) error {
@@ -96,7 +103,7 @@ func TestWhoeverNeedsAClosingNoticeGetsItAtOnce(t *testing.T) {
 				p := newTCPPair(t, 0, nil, map[string]string{"NCCL_KEEL_RECOVERY_TIMEOUT": recovery, "NCCL_SOCKET_NTHREADS": "0"})
 				stopwatch.Within(t, heldBound, "ending the waits", func() {
 					for range heldRepeats {
-						p.connect()
+						p.connectAsThePlugin()
 						if err := wait(p); !errors.Is(err, peer.ErrLeft) {
 							t.Errorf("got %v, want the peer's orderly close", err)
 						}
@@ -116,7 +123,7 @@ func TestAClosingNoticeThatWasAskedForIsNotHeldBack(t *testing.T) {
 			p := newTCPPair(t, 0, nil, map[string]string{"NCCL_KEEL_RECOVERY_TIMEOUT": recovery, "NCCL_SOCKET_NTHREADS": "0"})
 			stopwatch.Within(t, 3*heldBound, "ending the waits", func() {
 				for range heldRepeats {
-					p.connect()
+					p.connectAsThePlugin()
 					waiting := p.receive(1)
 					// Close waits for the connection's goroutines between the two.
 					c := p.sender.comm
@@ -139,7 +146,7 @@ func TestAClosingNoticeThatWasAskedForIsNotHeldBack(t *testing.T) {
 
 func TestAnIdleSenderHearsOfAClose(t *testing.T) {
 	p := newTCPPair(t, 0, nil, map[string]string{"NCCL_SOCKET_NTHREADS": "0"})
-	p.connect()
+	p.connectAsThePlugin()
 	p.must(p.receiver.Close())
 	stopwatch.Within(t, time.Second, "the notice", func() {
 		select {
@@ -151,6 +158,22 @@ func TestAnIdleSenderHearsOfAClose(t *testing.T) {
 		t.Errorf("got %v, want the peer's orderly close", err)
 	}
 	p.must(errors.Join(p.sender.Close(), p.listener.Close()))
+}
+
+func TestAProgramThatWaitsForACloseHearsOfItAtOnce(t *testing.T) {
+	p := newTCPPair(t, 0, nil, nil)
+	stopwatch.Within(t, heldBound, "the notices", func() {
+		for range heldRepeats {
+			p.connect()
+			p.must(p.receiver.Close())
+			select {
+			case <-p.sender.Done():
+			case <-p.ctx.Done():
+			}
+			p.must(p.sender.Close())
+		}
+	})
+	p.must(p.listener.Close())
 }
 
 // Small payloads are copied by Keel, and larger ones by the kernel.

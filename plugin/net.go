@@ -117,6 +117,7 @@ func dial(owner *session, dev, trafficClass int, to ncclnet.Handle) (ref, error)
 
 // hand returns what NCCL is to hold for a connection.
 func hand(c *ncclnet.Conn, owner *session) C.keel_ref {
+	c.Internals().HoldsNotice = true // NCCL learns of a close only through a request
 	return C.keel_ref(host.keep(ref(c.Internals().Data.Addr()), c, owner))
 }
 

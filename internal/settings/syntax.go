@@ -118,6 +118,20 @@ func optionalField(to *int, bits int) syntax {
 	})
 }
 
+// trafficClass is an optional field that NCCL passes on as an int. There, any number whose low
+// half is all ones reads as -1, and so acts as wrapped.
+func trafficClass(to *int, wrapped int) syntax {
+	return number(to, "-1 to 255", func(n int) int {
+		switch {
+		case n == Unset:
+			return n
+		case cInt(n) == Unset:
+			return wrapped
+		}
+		return n & math.MaxUint8
+	})
+}
+
 // through gives a number another type in [Settings].
 func through[T any](to *T, s func(*int) syntax, convert func(int) T) syntax {
 	var n int

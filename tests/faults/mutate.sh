@@ -123,6 +123,7 @@ mutant internal/cmem/try.go 'SetPanicOnFault(true)' 'SetPanicOnFault(false)' ncc
 mutant internal/cmem/backlog.go 'case left < 2*int64(size):' 'case false:' internal/cmem TestCheckRoom 'the check took'
 mutant gin/internal/alltoall/mailbox.go $'if len(m.unfinished) > 0 {\n\t\tfrom' $'if true {\n\t\tfrom' gin TestAlltoallvMatchesAModel 'FAIL: TestAlltoallv'
 
+mutant ncclnet/internal/comm/comm.go ' && c.HoldsNotice' '' ncclnet TestAProgramThatWaitsForAClose 'want at most'
 mutant internal/peer/channel.go 'ch.session.received == heard' 'true' ncclnet TestAClosingNoticeThatWasAskedFor 'want at most'
 
 # One small object for each batch of sends.

@@ -67,6 +67,9 @@ type Comm struct {
 	Tasks task.Group
 	Route atomic.Pointer[Route]
 
+	// HoldsNotice may be set before Close, where no user waits for the peer's close itself. See [peer.Channel.CloseSoon].
+	HoldsNotice bool
+
 	// Over is closed when the connection has failed or is being closed.
 	Over <-chan struct{}
 
@@ -289,7 +292,7 @@ func (c *Comm) Close() error {
 	c.stop()
 	c.Tasks.Wait()
 	// On TCP the stream's end shows a peer that needs the notice to ask for it.
-	if cause := c.anchor.Cause(); cause == nil && c.Instance.Fabric == nil {
+	if cause := c.anchor.Cause(); cause == nil && c.HoldsNotice && c.Instance.Fabric == nil {
 		c.Channel.CloseSoon(c.farewell(nil), heard)
 	} else {
 		c.Channel.Close(c.farewell(cause))

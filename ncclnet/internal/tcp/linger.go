@@ -41,7 +41,7 @@ func (r *Receiver) conclude(ending *peer.Ending) error {
 	case clock.Now() < l.due:
 		return nil
 	default:
-		r.comm.Locked(func() { r.look(period) })
+		r.comm.Locked(func() { r.look(ending, period) })
 		if l.idle > lingerLooks {
 			return ending.Err
 		}
@@ -75,18 +75,23 @@ func (r *Receiver) abandon() {
 }
 
 // look needs the owner word.
-func (r *Receiver) look(period time.Duration) {
+func (r *Receiver) look(ending *peer.Ending, period time.Duration) {
 	r.Handle(datapath.Poll)
 	l := &r.lingering
 	l.idle++
 	if r.halted || !r.waiting() || !r.quiet(time.Duration(min(l.idle, lingerLooks))*period) {
 		l.idle = 0
 	}
-	if l.idle >= lingerLooks-1 {
+	if l.idle >= lingerLooks-1 && r.mayBeOwed(ending) {
 		for _, s := range r.streams {
 			s.Ask()
 		}
 	}
+}
+
+// mayBeOwed is false if the sender has counted its finished sends, and all have been received.
+func (r *Receiver) mayBeOwed(ending *peer.Ending) bool {
+	return ending.Notice == nil || int32(ending.Notice.Done-r.comm.Data.Done()) > 0
 }
 
 // quiet reports whether no stream has brought anything for d. It needs the owner word.
