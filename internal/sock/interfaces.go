@@ -158,9 +158,8 @@ func byFilter(usable []Interface, filter *settings.Filter) choice {
 		return ok
 	}
 	chosen := only(usable, admitted)
-	// NCCL never takes ::1, which serves Keel when there is nothing else.
 	outward := only(chosen, func(i Interface) bool {
-		return !i.Addr.Addr().IsLoopback() || i.Addr.Addr().Is4() && !filter.Exclude
+		return !isLoopback6(i) && (!i.Addr.Addr().IsLoopback() || !filter.Exclude)
 	})
 	if len(outward) > 0 {
 		chosen = outward
@@ -175,6 +174,9 @@ func byFilter(usable []Interface, filter *settings.Filter) choice {
 		return "is not selected by NCCL_SOCKET_IFNAME=" + filter.Text
 	}}
 }
+
+// isLoopback6 finds ::1. NCCL never takes it, and Keel only when there is nothing else.
+func isLoopback6(i Interface) bool { return i.Addr.Addr() == netip.IPv6Loopback() }
 
 func prefixed(prefixes ...string) func(Interface) bool {
 	return func(i Interface) bool {
@@ -220,10 +222,14 @@ func automatic(usable, addresses []Interface, commID string) (c choice) {
 		}
 	}
 	c.chosen, c.whyNot = doubtful, below("links that may lead to other hosts")
+	known := only(usable, func(i Interface) bool { return !isLoopback6(i) })
 	for _, prefix := range []string{"docker", "lo", "virbr"} {
 		if len(c.chosen) == 0 {
-			c.chosen, c.whyNot = only(usable, prefixed(prefix)), below("those whose names begin with "+prefix)
+			c.chosen, c.whyNot = only(known, prefixed(prefix)), below("those whose names begin with "+prefix)
 		}
+	}
+	if len(c.chosen) == 0 {
+		c.chosen = only(usable, isLoopback6)
 	}
 	return c
 }

@@ -213,10 +213,11 @@ func TestKnownHosts(t *testing.T) {
 		network
 		env []string
 	}{
-		"UplinkOnABridge":        {network{bridge, container}, nil},
-		"ExclusionsBesideIPoIB":  {network{management, infiniband}, []string{"NCCL_SOCKET_IFNAME=^docker0,lo"}},
-		"RootNamedOnASecondLink": {network{management, dualStack}, []string{"NCCL_COMM_ID=" + rootName + ":23456"}},
-		"RootOnIPv6":             {network{management, dualStack}, []string{"NCCL_COMM_ID=[fd02::1]:23456"}},
+		"UplinkOnABridge":               {network{bridge, container}, nil},
+		"ExclusionsBesideIPoIB":         {network{management, infiniband}, []string{"NCCL_SOCKET_IFNAME=^docker0,lo"}},
+		"RootNamedOnASecondLink":        {network{management, dualStack}, []string{"NCCL_COMM_ID=" + rootName + ":23456"}},
+		"OnlyAnUplinkNamedLikeLoopback": {network{{name: "lom1", cabled: true, addresses: []string{"fd02::%d/64"}}}, []string{"NCCL_SOCKET_FAMILY=AF_INET6"}},
+		"RootOnIPv6":                    {network{management, dualStack}, []string{"NCCL_COMM_ID=[fd02::1]:23456"}},
 	} {
 		t.Run(name, func(t *testing.T) { compareNetworks(t, c.network, setting{env: c.env}) })
 	}
