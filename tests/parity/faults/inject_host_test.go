@@ -49,6 +49,8 @@ func takeDescriptors(r *run, f fault) healer {
 func takeMemory(r *run, f fault) healer {
 	const spare = 6 << 20
 	p := r.job.processes[r.hostOf(f.rank)]
+	// A process that grew between the two steps would end up far above its limit, as no real one is.
+	defer p.stop()()
 	limits, status, err := p.usage()
 	r.check(errors.Join(err, p.setLimit("as", status.VmSize+spare)))
 	return func() bool { return r.check(p.setLimit("as", limits.AddressSpace)) }

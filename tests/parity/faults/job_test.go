@@ -180,14 +180,18 @@ func (r *run) handlesFor(id int) (handles []string) {
 }
 
 // reap ends the job's processes, and returns the worst that their endings show.
-func (j *job) reap() outcome {
+func (j *job) reap(log *timeline) outcome {
 	// One that is stopped cannot take the death of another for a failure.
 	for _, p := range j.processes {
 		p.stop()
 	}
 	worst := survived
-	for _, p := range j.processes {
-		worst = max(worst, p.reap())
+	for i, p := range j.processes {
+		ending := p.reap()
+		if ending == crashed {
+			log.printf("host %d ended with %s", i, p.cmd.ProcessState)
+		}
+		worst = max(worst, ending)
 	}
 	for _, k := range j.ranks {
 		k.conn.Close()

@@ -94,7 +94,7 @@ func execute(s schedule, t transport) (result, error) {
 	}
 	r.end(errFinished)
 	r.injecting.Wait()
-	res := result{outcome: r.job.reap(), fired: r.fired, overran: r.overran.Load()}
+	res := result{outcome: r.job.reap(&r.log), fired: r.fired, overran: r.overran.Load()}
 	switch cause := context.Cause(r.ctx); {
 	case errors.Is(cause, errHung):
 		res.outcome = max(res.outcome, hung)
