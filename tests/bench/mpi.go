@@ -25,7 +25,7 @@ func libraryRows() (rows []row) {
 			}
 			r.keel.program = keelLibrary
 			r.base[0].program = openMPI
-			rows = append(rows, r.atMostRounds(15))
+			rows = append(rows, r)
 		}
 	}
 	return section("Go library against Open MPI, 2 ranks on TCP", rows...)

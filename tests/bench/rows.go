@@ -130,9 +130,9 @@ func tcpRows() []row {
 		versus(name+"its default", capped, flow, "mb_per_s", "MB/s", ratioAtLeast(3)).atMostRounds(3),
 		versus(name+"its best tuning", capped, flow, "mb_per_s", "MB/s", ratioAtLeast(0.95)).against(tunings...).atMostRounds(3),
 		versus("connections made one after another: time", loopback, "serial", "us_each", "µs each", ratioAtMost(1.5)).atMostRounds(15),
-		versus("64 ranks all-to-all: CPU to connect", loopback, "mesh", "connect_cpu_ms", "ms", none).atMostRounds(3),
-		versus("64 ranks all-to-all: CPU to close", loopback, "mesh", "close_cpu_ms", "ms", ratioAtMost(2)).atMostRounds(3),
-		versus("64 ranks all-to-all: CPU to close and finalize", loopback, "mesh", "finalize_cpu_ms", "ms", none).atMostRounds(3),
+		versus("64 ranks all-to-all: CPU to connect", loopback, "mesh", "connect_cpu_ms", "ms", none).atMostRounds(9),
+		versus("64 ranks all-to-all: CPU to close", loopback, "mesh", "close_cpu_ms", "ms", ratioAtMost(2)).atMostRounds(9),
+		versus("64 ranks all-to-all: CPU to close and finalize", loopback, "mesh", "finalize_cpu_ms", "ms", none).atMostRounds(9),
 	)...)
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -102,6 +103,9 @@ func (r run) underNCCL(build host.Build) (figures, error) {
 
 // runPerftest runs a server and a client of the tool, with the sizes and depth of the rows beside it.
 func runPerftest(tool string) (figures, error) {
+	if _, err := exec.LookPath(tool); err != nil {
+		return nil, fmt.Errorf("%w; install perftest", err)
+	}
 	args, figure, scale := "-s 64 -n 300 --output latency", "median_us", 1.0
 	if tool == "ib_write_bw" {
 		args, figure, scale = "-s 65536 -t 8 -n 300 --output bandwidth", "mb_per_s", 1<<20/1e6
