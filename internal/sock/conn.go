@@ -186,8 +186,8 @@ func (c *Conn) connect(ctx context.Context, family int, address unix.Sockaddr) e
 	if err := c.fd.ledger.Try("connect"); err != nil {
 		return explainConnect(os.NewSyscallError("connect", err), family, address)
 	}
-	return c.Until(ctx, c.OnWritable(func(FD) (bool, error) {
-		// Asking again gives the outcome of the first attempt.
+	// Asking again gives the outcome of the first attempt.
+	ask := func(FD) (bool, error) {
 		switch err := unix.Connect(c.fd.fd, address); err {
 		case nil, unix.EISCONN:
 			return true, nil
@@ -196,19 +196,38 @@ func (c *Conn) connect(ctx context.Context, family int, address unix.Sockaddr) e
 		default:
 			return false, explainConnect(os.NewSyscallError("connect", err), family, address)
 		}
-	}))
+	}
+	if done, err := ask(c.fd); done || err != nil {
+		return err
+	}
+	// On a busy host, ctx may end while the news of the handshake waits for a processor.
+	return c.until(ctx, c.OnWritable(ask), c.connected)
+}
+
+func (c *Conn) connected() bool {
+	return c.Try(func(fd FD) error {
+		_, err := unix.Getpeername(fd.fd)
+		return err
+	}) == nil
 }
 
 // Until runs f, and closes c to interrupt it if ctx ends first.
 func (c *Conn) Until(ctx context.Context, f func() error) error {
-	closed := make(chan struct{})
+	return c.until(ctx, f, nil)
+}
+
+// until spares c if done is set, and says that f is about to return anyway.
+func (c *Conn) until(ctx context.Context, f func() error, done func() bool) error {
+	closed := make(chan bool, 1)
 	stop := context.AfterFunc(ctx, func() {
-		_ = c.Close()
-		close(closed)
+		closing := done == nil || !done()
+		if closing {
+			_ = c.Close()
+		}
+		closed <- closing
 	})
 	err := f()
-	if !stop() {
-		<-closed
+	if !stop() && <-closed {
 		return context.Cause(ctx)
 	}
 	return err

@@ -77,6 +77,16 @@ func TestBenchSpellings(t *testing.T) {
 	New(t, "bench barrier"+brief).Exits(0).Says("0.00 N/A N/A N/A N/A N/A", "not checked")
 }
 
+func TestBenchTakesRDMADevicesByNameOrNumber(t *testing.T) {
+	env := hardware(t, "ok,ok")
+	for device, want := range map[string]string{"sim1": "sim1", "sim1:1": "sim1", "1": "sim1", "sim0+sim1": "sim0+sim1", "0,sim1": "sim0+sim1"} {
+		for _, operation := range []string{"sendrecv", "put"} {
+			New(t, "bench "+operation+" -b 1M -e 1M --device "+device+brief, env...).Exits(0).Says(want, "Out of bounds values : 0 OK")
+		}
+	}
+	New(t, "bench put --device sim0+sim9", env...).Exits(2).Says("no device sim9", "sim1 (1)")
+}
+
 func TestBenchFindsCorruption(t *testing.T) {
 	env := hardware(t, "ok", "CORRUPT=1")
 	for _, operation := range []string{"sendrecv", "allreduce"} {
