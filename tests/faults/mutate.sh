@@ -134,7 +134,7 @@ done
 
 # The C code.
 wrong='no result in time|nccl[A-Za-z]*(Error|Usage|Argument)|byte [0-9]+|want'
-mutant internal/datapath/send.c '== LOAD(credit->stamp);' '== LOAD(credit->stamp) || true;' tests/conformance TestHalfWrittenCredits "$wrong"
+mutant internal/datapath/send.c 'keel_stamp((const keel_word *)credit) == LOAD(credit->stamp);' 'credit != NULL;' tests/conformance TestHalfWrittenCredits "$wrong"
 mutant internal/datapath/send.c 'if (!arrived(c, c->position + i)) return 0;' 'continue;' tests/conformance TestHalfWrittenCredits "$wrong"
 mutant internal/datapath/send.c 'credit_at(c, c->position + i)->tag != tag' 'false' tests/conformance TestTagWaitsForItsGroup 'FAIL: TestTag'
 mutant internal/datapath/send.c 'return *size <= credit->size;' 'return *size <= credit->size + 1;' tests/conformance TestOversizeSend/sim "$wrong"
