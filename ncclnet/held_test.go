@@ -14,6 +14,7 @@ import (
 
 	"keel/internal/cmem"
 	"keel/internal/peer"
+	"keel/ncclnet/internal/tcp"
 	"keel/tests/seed"
 	"keel/tests/stopwatch"
 )
@@ -53,6 +54,9 @@ func (p *tcpPair) slide(sizes []int, window int, memory []byte, post func(Buffer
 }
 
 func TestFinishedSendsAreNotHeldBack(t *testing.T) {
+	// Otherwise a slow machine would seldom hold anything back.
+	defer func(usual time.Duration) { tcp.CorkSpan = usual }(tcp.CorkSpan)
+	tcp.CorkSpan = time.Hour
 	for name, tail := range map[string][]int{"small": nil, "ending on another stream": {spreadSize}} {
 		t.Run(name, func(t *testing.T) {
 			p := newTCPPair(t, 1, nil, nil)
@@ -60,7 +64,7 @@ func TestFinishedSendsAreNotHeldBack(t *testing.T) {
 			random := rand.New(rand.NewPCG(seed.Value(), 0))
 			_, _ = rand.NewChaCha8([32]byte{}).Read(p.from[:2*spreadSize])
 			// A passing acknowledgement also pushes data out, so only a few rounds would meet the timer.
-			const rounds, timer = 25 * heldRepeats, 150 * time.Millisecond
+			const rounds, timer = 5 * heldRepeats, 150 * time.Millisecond
 			var stalled time.Duration
 			watch := stopwatch.Start()
 			for range rounds {

@@ -12,8 +12,8 @@ import (
 	"keel/internal/stream"
 )
 
-// corkSpan is the longest time between two packets, while the caller keeps calling.
-const corkSpan = 50 * time.Microsecond
+// CorkSpan is the longest time between two packets, while the caller keeps calling. Only tests change it.
+var CorkSpan = 50 * time.Microsecond
 
 // cork decides which batches the kernel may hold back. The owner word guards it.
 type cork struct {
@@ -35,7 +35,7 @@ func (c *cork) admits(batch []piece) bool {
 		return false
 	}
 	now := time.Now()
-	if now.Sub(c.pushed) < corkSpan {
+	if now.Sub(c.pushed) < CorkSpan {
 		return true
 	}
 	c.pushed = now
