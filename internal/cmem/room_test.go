@@ -2,11 +2,9 @@ package cmem_test
 
 import (
 	"errors"
-	"os"
-	"regexp"
-	"strconv"
 	"testing"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"keel/internal/cmem"
@@ -14,18 +12,17 @@ import (
 
 const gib = 1 << 30
 
-// addressSpace returns a figure of /proc/self/status in bytes.
-func addressSpace(t *testing.T, name string) uint64 {
+func ownStatus(t *testing.T) procfs.ProcStatus {
 	t.Helper()
-	status, err := os.ReadFile("/proc/self/status")
+	self, err := procfs.Self()
 	if err != nil {
 		t.Fatal(err)
 	}
-	kb, err := strconv.ParseUint(string(regexp.MustCompile(name + `:\s*(\d+)`).FindSubmatch(status)[1]), 10, 64)
+	status, err := self.NewStatus()
 	if err != nil {
 		t.Fatal(err)
 	}
-	return kb << 10
+	return status
 }
 
 func TestCheckRoomLeavesTheLastRoomAlone(t *testing.T) {
@@ -33,7 +30,7 @@ func TestCheckRoomLeavesTheLastRoomAlone(t *testing.T) {
 	if err := unix.Getrlimit(unix.RLIMIT_AS, &former); err != nil {
 		t.Fatal(err)
 	}
-	size := addressSpace(t, "VmSize")
+	size := ownStatus(t).VmSize
 	if err := unix.Setrlimit(unix.RLIMIT_AS, &unix.Rlimit{Cur: size + 4*gib, Max: former.Max}); err != nil {
 		t.Fatal(err)
 	}
@@ -45,7 +42,7 @@ func TestCheckRoomLeavesTheLastRoomAlone(t *testing.T) {
 	if err := cmem.CheckRoom(3 * gib); err != nil {
 		t.Errorf("3 GiB of 4 gave %v", err)
 	}
-	if peak := addressSpace(t, "VmPeak"); peak > size+2*gib {
+	if peak := ownStatus(t).VmPeak; peak > size+2*gib {
 		t.Errorf("the check took %d MiB of the room that was left", (peak-size)>>20)
 	}
 }

@@ -208,11 +208,11 @@ func (tr *Transport) witness(l *originLink) peer.Witness {
 			return streams, !l.idle()
 		},
 		Ask: func() {
-			tr.spec.Data.Lock()
-			defer tr.spec.Data.Unlock()
-			for _, s := range l.streams() {
-				s.Ask()
-			}
+			tr.spec.Locked(func() {
+				for _, s := range l.streams() {
+					s.Ask()
+				}
+			})
 		},
 		Stranded: func(err error) { tr.spec.Locked(func() { tr.fail(l, err) }) },
 	}

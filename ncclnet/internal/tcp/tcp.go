@@ -250,9 +250,9 @@ func (e *end) appendMain(streams []sock.Status) []sock.Status {
 
 // askMain implements [peer.Witness].
 func (e *end) askMain() {
-	e.comm.Data.Lock()
-	defer e.comm.Data.Unlock()
-	if e.main != nil {
-		e.main.Ask()
-	}
+	e.comm.Locked(func() {
+		if e.main != nil {
+			e.main.Ask()
+		}
+	})
 }
