@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"runtime"
 	"slices"
 	"strings"
 
@@ -92,17 +91,12 @@ func (in *instance) dial(ctx context.Context, user int) (conn net.Conn, err erro
 		connect()
 		return conn, err
 	}
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		// The thread is never unlocked, and so ends with the goroutine.
-		runtime.LockOSThread()
+	onDisposableThread(func() {
 		err = in.moveIn(user)
 		if err == nil {
 			connect()
 		}
-	}()
-	<-done
+	})
 	return conn, err
 }
 
