@@ -124,10 +124,7 @@ test-mutants: deps ## break the product in one place at a time, and expect a tes
 	TAGS=$(TAGS) GO=$(GO) tests/faults/mutate.sh '$(MUTANTS)'
 
 fuzz: deps ## every fuzzer, for FUZZTIME each
-	@grep -roE --include='*_test.go' '^func Fuzz\w+' . | sed 's/:func / /' | while read -r file name; do \
-	  echo "$$name"; \
-	  $(GO_TEST) -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 1x "$$(dirname "$$file")" || exit; \
-	done
+	@tests/fuzz.sh $(FUZZTIME) $(GO_TEST)
 
 lint: deps ## golangci-lint, which includes gofmt and go vet
 	$(LINTER) run --allow-parallel-runners
