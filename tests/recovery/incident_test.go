@@ -18,9 +18,10 @@ func TestOnePortEventIsOneWarningOnEachHost(t *testing.T) {
 					st.prove()
 				}
 				for _, h := range []*host{s.a, s.b} {
-					s.await("the warning", func() bool { return len(h.logged("^WARN")) > 0 })
-					warnings, moves := h.logged("^WARN"), h.logged("moved from")
-					s.assert(len(warnings) == 1 && len(moves) >= connections, "%d moves, and the warnings %q", len(moves), warnings)
+					s.await("a warning, and a line for each move", func() bool {
+						return len(h.logged("^WARN")) > 0 && len(h.logged("moved from")) >= connections
+					})
+					s.assert(len(h.logged("^WARN")) == 1, "the warnings are %q", h.logged("^WARN"))
 				}
 			})
 		}

@@ -11,10 +11,11 @@ import (
 	"keel/tests/simnic"
 )
 
-// moved checks that each end has counted and logged so many moves.
+// moved checks that each end has counted and logged so many moves. It does that after the traffic has resumed.
 func (s *site) moved(times int) {
 	s.Helper()
 	for _, h := range []*host{s.a, s.b} {
+		s.await("the count of the moves", func() bool { return h.flow().Recoveries >= uint64(times) })
 		lines, r := h.logged("moved from"), h.report()
 		s.assert(len(lines) == times && r.Recoveries == uint64(times) && r.Flows[0].Recoveries == uint64(times) && r.Errors == 0,
 			"want %d moves, got %q and %+v", times, lines, r)

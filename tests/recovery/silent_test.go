@@ -70,7 +70,7 @@ func TestSilentLaneOrMemberIsLeft(t *testing.T) {
 			lanes := st.connected("b0", false)
 			st.nic.BlackholeQP(lanes[len(lanes)-1].Number, true)
 			st.finish()
-			st.assert(st.b.flow().Recoveries > 0, "it did not move")
+			st.await("the count of the move", func() bool { return st.b.flow().Recoveries > 0 })
 		})
 	}
 }

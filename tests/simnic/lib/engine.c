@@ -195,12 +195,17 @@ static void set_alarm(uint64_t due) {
   syscall(SYS_futex, &alarms, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
 }
 
+// Pollers see each completion as it is made. So held traffic drains oldest first, as a switch's queue does.
+static void enqueue(struct qp *qp) {
+  struct qp **link = &busy;
+  while (*link) link = &(*link)->next_busy;
+  *link = qp;
+  qp->next_busy = NULL;
+  qp->busy = true;
+}
+
 void run_engine(struct shard *shard, struct qp *fresh) {
-  if (fresh && fresh->first && !fresh->busy) {
-    fresh->busy = true;
-    fresh->next_busy = busy;
-    busy = fresh;
-  }
+  if (fresh && fresh->first && !fresh->busy) enqueue(fresh);
   uint64_t now = busy ? now_ns() : 0, soonest = NEVER;
   // One request can end the path of another, so the last pass is one in which nothing happened.
   for (bool moved = true; moved;) {
