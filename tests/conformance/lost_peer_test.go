@@ -148,7 +148,7 @@ func TestErrorDelayEndsForALostTarget(t *testing.T) {
 		s.fails(s.Finish(must(tm.contexts[0].Put(tm.put(0, 1, 0, 100)))(s)), harness.RemoteError)
 		s.assert(time.Since(start) >= 300*time.Millisecond, "the error came after %v", time.Since(start))
 		s.assert(must(s.failed(tm.contexts[0]))(s), "queryLastError does not tell of it")
-		s.warned("NCCL_KEEL_ERROR_DELAY")
+		s.AwaitWarning("NCCL_KEEL_ERROR_DELAY")
 	})
 }
 

@@ -306,7 +306,7 @@ func TestOversizeSend(t *testing.T) {
 			link.Prove(100)
 		} else {
 			s.fails(err, harness.InvalidUsage)
-			s.warned("1001", "1000")
+			s.AwaitWarning("1001", "1000")
 		}
 		s.Must(target.From(1000).Check(harness.Blank))
 	})

@@ -231,7 +231,7 @@ func TestPaths(t *testing.T) {
 			on{newest: true, simulated: true, rig: hardware(ports(c.a, c.b), c.env...)}.net(t, func(s suite) {
 				s.across().Prove(65536)
 				if c.a.MTU != c.b.MTU {
-					s.warned("MTU", "1024", "4096")
+					s.AwaitWarning("MTU", "1024", "4096")
 				}
 				for _, qp := range s.connected("") {
 					s.assert(c.want(qp), "got %+v", qp)
@@ -257,7 +257,7 @@ func TestFatalDeviceEvent(t *testing.T) {
 		receive := must(link.Recv.Expect(link.Recv.Memory(8, harness.Host).Span))(s)
 		s.NIC().KillDevice("sim0")
 		s.promptly("noticing", func() { s.assert(s.Finish(receive) != nil, "a receive finished on a dead device") })
-		s.warned("sim0")
+		s.AwaitWarning("sim0")
 		bystander.Prove(100)
 	})
 }

@@ -62,7 +62,7 @@ func TestARankThatExitsWithAnErrorHasDied(t *testing.T) {
 		tm := s.team(2, 1, 100)
 		s.Process(1).Exit(1)
 		s.promptly("noticing", func() { s.Must(s.Poll(tm.contexts[0].Failed)) })
-		s.warned("has died")
+		s.AwaitWarning("has died")
 	})
 }
 

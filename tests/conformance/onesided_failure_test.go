@@ -133,7 +133,7 @@ func (s suite) blamed(culprit int, errs []error) {
 	}
 	for p, want := range survivors {
 		lines := p.Warnings()
-		s.assert(len(matching(lines, fmt.Sprintf(`rank %d\b`, culprit))) >= want, "want %d warnings that name rank %d, got %q", want, culprit, lines)
+		s.assert(len(harness.Matching(lines, fmt.Sprintf(`rank %d\b`, culprit))) >= want, "want %d warnings that name rank %d, got %q", want, culprit, lines)
 	}
 }
 
@@ -218,7 +218,7 @@ func TestPeerKilledUnderOperations(t *testing.T) {
 			s.fails(cmp.Or(err, s.Finish(r)), harness.RemoteError)
 		})
 		s.assert(must(x.Failed())(s), "queryLastError is not set")
-		s.warned(`rank 1\b`)
+		s.AwaitWarning(`rank 1\b`)
 	})
 }
 

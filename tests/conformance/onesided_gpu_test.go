@@ -60,7 +60,7 @@ func TestDMABufFailsTwice(t *testing.T) {
 			s.fails(results[0], harness.RemoteError)
 			s.fails(results[1], harness.SystemError)
 		})
-		s.warned("rank 1", "ibv_reg_dmabuf_mr")
+		s.AwaitWarning("rank 1", "ibv_reg_dmabuf_mr")
 	})
 }
 

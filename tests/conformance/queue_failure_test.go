@@ -44,7 +44,7 @@ func TestFailedQueueEndsItsOperations(t *testing.T) {
 				fault.strike(s.NIC(), s.heldQP(put).Number)
 				s.NIC().Hold("sim0", false)
 				s.promptly("noticing", func() { s.fails(s.Finish(put), harness.SystemError) })
-				s.warned("one-sided", "sim0", fault.event)
+				s.AwaitWarning("one-sided", "sim0", fault.event)
 				s.assert(must(x.Failed())(s), "queryLastError is not set")
 				later, err := x.Put(tm.put(0, 1, 0, 8))
 				s.fails(cmp.Or(err, s.Finish(later)), harness.SystemError)
@@ -76,7 +76,7 @@ func TestFailedQueueIsReplaced(t *testing.T) {
 					s.NIC().Hold("sim0", false)
 					s.Wait(must(link.Send.Post(from.Span, receive))(s), receive)
 					s.Must(to.Check(1))
-					s.warned("moved from", fault.event)
+					s.AwaitWarning("moved from", fault.event)
 					link.Prove(100)
 				})
 			})
@@ -100,7 +100,7 @@ func TestLostCompletionLeavesNoReceivePending(t *testing.T) {
 		if receiveErr == nil {
 			s.Must(to.Check(1))
 		}
-		s.warned("CQ overflowed")
+		s.AwaitWarning("CQ overflowed")
 	})
 }
 
@@ -119,7 +119,7 @@ func TestFailedFlushQueueIsReplaced(t *testing.T) {
 				s.NIC().Hold("sim0", false)
 				s.Wait(flush)
 				link.Prove(100)
-				s.warned("moved from", fault.event)
+				s.AwaitWarning("moved from", fault.event)
 			})
 		})
 	}

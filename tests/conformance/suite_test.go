@@ -4,7 +4,6 @@ import (
 	"errors"
 	"flag"
 	"hash/crc32"
-	"regexp"
 	"slices"
 	"testing"
 	"time"
@@ -125,25 +124,11 @@ func (s suite) fails(err error, want harness.Result) {
 	s.assert(errors.Is(err, want), "got %v, want %v", err, want)
 }
 
-func matching(lines []string, patterns ...string) []string {
-	return slices.DeleteFunc(slices.Clone(lines), func(line string) bool {
-		return slices.ContainsFunc(patterns, func(p string) bool { return !regexp.MustCompile(p).MatchString(line) })
-	})
-}
-
 // warnedOnce checks that the one warning since the last matches every pattern.
 func (s suite) warnedOnce(patterns ...string) {
 	s.T.Helper()
 	lines := s.Warnings()
-	s.assert(len(lines) == 1 && len(matching(lines, patterns...)) == 1, "want one warning that matches %q, got %q", patterns, lines)
-}
-
-// warned is warnedOnce for a failure that other ranks may report too.
-func (s suite) warned(patterns ...string) {
-	s.T.Helper()
-	s.AllowWarnings()
-	lines := s.Warnings()
-	s.assert(len(matching(lines, patterns...)) > 0, "want a warning that matches %q, got %q", patterns, lines)
+	s.assert(len(lines) == 1 && len(harness.Matching(lines, patterns...)) == 1, "want one warning that matches %q, got %q", patterns, lines)
 }
 
 // logged returns the lines of a process, of any level, that match every pattern.
@@ -152,7 +137,7 @@ func logged(p *harness.Process, patterns ...string) []string {
 	for _, line := range p.Log() {
 		lines = append(lines, line.Text)
 	}
-	return matching(lines, patterns...)
+	return harness.Matching(lines, patterns...)
 }
 
 // promise is how soon Keel promises to report a failure, and to finish a teardown.

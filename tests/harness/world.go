@@ -15,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"runtime"
 	"runtime/pprof"
 	"slices"
@@ -132,6 +133,28 @@ func (w *World) Warnings() (texts []string) {
 		texts = append(texts, p.Warnings()...)
 	}
 	return texts
+}
+
+// AwaitWarning waits for a new warning that matches every pattern, and allows any others.
+// Some, such as that of a move, come after the traffic has gone on.
+func (w *World) AwaitWarning(patterns ...string) {
+	w.T.Helper()
+	w.AllowWarnings()
+	var lines []string
+	err := w.Poll(func() (bool, error) {
+		lines = append(lines, w.Warnings()...)
+		return len(Matching(lines, patterns...)) > 0, nil
+	})
+	if err != nil {
+		w.T.Fatalf("want a warning that matches %q, got %q", patterns, lines)
+	}
+}
+
+// Matching returns the lines that match every pattern.
+func Matching(lines []string, patterns ...string) []string {
+	return slices.DeleteFunc(slices.Clone(lines), func(line string) bool {
+		return slices.ContainsFunc(patterns, func(p string) bool { return !regexp.MustCompile(p).MatchString(line) })
+	})
 }
 
 // Must ends the test on an error.

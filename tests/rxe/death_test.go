@@ -39,7 +39,7 @@ func TestKilledPeerOnAnotherHost(t *testing.T) {
 			if !errors.Is(err, harness.RemoteError) || time.Since(start) > 10*time.Second {
 				t.Fatalf("got %v", err)
 			}
-			warned(w, "has died")
+			w.AwaitWarning("has died")
 		})
 	}
 }

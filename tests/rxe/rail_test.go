@@ -4,8 +4,6 @@ package rxe
 
 import (
 	"errors"
-	"regexp"
-	"slices"
 	"testing"
 	"time"
 
@@ -17,13 +15,6 @@ func newWorld(t *testing.T, env ...string) *harness.World {
 	w.Patience = time.Minute
 	w.AllowWarnings()
 	return w
-}
-
-func warned(w *harness.World, pattern string) {
-	w.T.Helper()
-	if lines := w.Warnings(); !slices.ContainsFunc(lines, regexp.MustCompile(pattern).MatchString) {
-		w.T.Errorf("want a warning that matches %q, got %q", pattern, lines)
-	}
 }
 
 func refused(w *harness.World, from, to *harness.Plugin) {
@@ -40,13 +31,13 @@ func TestIsolatedRailsAreNamedOrAvoided(t *testing.T) {
 	t.Run("Named", func(t *testing.T) {
 		w := newWorld(t, "NCCL_IB_HCA=rxe0")
 		refused(w, w.Process(0).Open(harness.NewestNet), w.Spawn(harness.Options{Env: []string{"NCCL_IB_HCA=rxe1"}}).Open(harness.NewestNet))
-		warned(w, "127.77.1.1.*127.77.0.1|127.77.0.1.*127.77.1.1")
+		w.AwaitWarning("127.77.1.1.*127.77.0.1|127.77.0.1.*127.77.1.1")
 	})
 	t.Run("Avoided", func(t *testing.T) {
 		w := newWorld(t)
 		ends := w.Open(harness.NewestNet, 2)
 		w.Connect(ends[0], 0, ends[1], 1).Prove(100000)
-		warned(w, "using (rxe0-rxe0|rxe1-rxe1)")
+		w.AwaitWarning("using (rxe0-rxe0|rxe1-rxe1)")
 	})
 }
 
@@ -71,7 +62,7 @@ func TestMemlockLimitIsExplained(t *testing.T) {
 	if _, err := link.Recv.Register(p.Alloc(4<<20, harness.Host).Span); !errors.Is(err, harness.SystemError) {
 		t.Fatalf("got %v, want a system error", err)
 	}
-	warned(w, "4194304 bytes.*1048576 bytes.*ulimit -l")
+	w.AwaitWarning("4194304 bytes.*1048576 bytes.*ulimit -l")
 	link.Prove(65536)
 }
 
@@ -93,5 +84,5 @@ func TestPeerKilledDuringRecovery(t *testing.T) {
 	if err := w.Finish(receive); !errors.Is(err, harness.RemoteError) || time.Since(start) > 10*time.Second {
 		t.Fatalf("got %v after %v", err, time.Since(start))
 	}
-	warned(w, "has died")
+	w.AwaitWarning("has died")
 }

@@ -71,7 +71,7 @@ func TestSilentPathIsLeft(t *testing.T) {
 			t.Logf("the pause took %v", time.Since(start).Round(time.Millisecond))
 			link.Prove(100000)
 			// Had the NIC run out of retries, the line would give that as the cause.
-			warned(w, fmt.Sprintf("moved from far0-near0 to far%s-near%[1]s .*had no answer", c.rail))
+			w.AwaitWarning(fmt.Sprintf("moved from far0-near0 to far%s-near%[1]s .*had no answer", c.rail))
 		})
 	}
 }
