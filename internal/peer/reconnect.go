@@ -244,9 +244,9 @@ func (s *session) attach(c *sock.Conn, peer Peer, keepAlive time.Duration) {
 	if peer.Key == s.process.key && len(peer.Addrs) > 0 {
 		s.peer = peer
 	}
-	l := &controlLink{conn: c, keepAlive: keepAlive}
+	l := &controlLink{conn: c, keepAlive: keepAlive, backlog: slices.Concat(s.unacked...)}
 	s.links, s.worked = append(s.links, l), c.Remote.Addr()
 	s.lost, s.obstacle, s.hindrance = never, nil, nil
-	s.write(l, slices.Concat(s.unacked...), alone)
+	s.write(l, alone)
 	s.node.tasks.Go(func() { s.read(l) })
 }

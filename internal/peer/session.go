@@ -103,20 +103,24 @@ func (s *session) post(f frame, when urgency) {
 	f.ack = s.received
 	b := f.bytes()
 	s.unacked = append(s.unacked, b)
+	// Every link has the frame before any writes. So a panic, which fails only its own connection, leaves no gap.
 	for _, l := range s.links {
-		s.write(l, b, when)
+		l.backlog = append(l.backlog, b...)
+	}
+	for _, l := range s.links {
+		s.write(l, when)
 	}
 }
 
-// write needs s.mu.
-func (s *session) write(l *controlLink, b []byte, when urgency) {
+// write gives the socket what it takes of the backlog at once, and a goroutine the rest. It needs s.mu.
+func (s *session) write(l *controlLink, when urgency) {
 	l.holding = when == withOthers
-	if !l.writing {
-		n, _ := l.conn.WriteSome(b, l.holding) // the goroutine meets the error again, or the reader does
-		b = b[n:]
+	if l.writing {
+		return
 	}
-	l.backlog = append(l.backlog, b...)
-	if len(b) > 0 && !l.writing {
+	n, _ := l.conn.WriteSome(l.backlog, l.holding) // the goroutine meets the error again, or the reader does
+	l.backlog = slices.Delete(l.backlog, 0, n)
+	if len(l.backlog) > 0 {
 		l.writing = true
 		s.node.tasks.Go(func() { s.drain(l) })
 	}

@@ -39,6 +39,11 @@ func TestPanicSweep(t *testing.T) {
 						}
 						return
 					}
+					for _, r := range j.ranks {
+						if heard := fmt.Sprint(r.err, r.lines); strings.Contains(heard, "after frame") {
+							t.Errorf("point %d (%s) has left a gap in a session that other connections share: %s", n, c.hit, heard)
+						}
+					}
 					said := fmt.Sprint(victim.err, victim.warnings)
 					reported = reported || strings.Contains(said, mark)
 					if errors.Is(j.err(), errCorrupt) || j.err() != nil && !strings.Contains(said, mark) ||
