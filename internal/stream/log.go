@@ -183,6 +183,7 @@ func (l *log) own(n uint64) (err error) {
 	all := l.segments
 	live := all[l.first:]
 	l.segments, l.first, l.size = l.scratch[:0], 0, 0
+	l.scratch = all
 	for _, s := range live {
 		if s.block == nil && l.size < n && err == nil {
 			s.Span, err = l.copyIn(s.Span)
@@ -191,7 +192,6 @@ func (l *log) own(n uint64) (err error) {
 			l.append(s)
 		}
 	}
-	l.scratch = all
 	return err
 }
 

@@ -93,7 +93,7 @@ func (s *Stream) record(spans []sock.Span, n uint64) {
 	known := s.acknowledged
 	if s.log.filling != nil && n > s.log.room() || n >= LeastLoan {
 		known = s.askKernel()
-		s.acknowledge(min(known, s.written))
+		s.acknowledge(known)
 	}
 	for _, span := range spans {
 		if n == 0 {
@@ -136,8 +136,9 @@ func (s *Stream) release() {
 	}
 }
 
-// acknowledge needs s.mu.
+// acknowledge needs s.mu. The kernel is ahead of the log while a write is being recorded, and after a panic in that.
 func (s *Stream) acknowledge(to Position) {
+	to = min(to, s.written)
 	s.acknowledged = max(s.acknowledged, to)
 	if oldest := s.oldest(); to > oldest {
 		s.log.drop(uint64(to - oldest))

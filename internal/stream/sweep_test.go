@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"keel/internal/task"
 	"keel/tests/seed"
 	"keel/tests/sever"
 )
@@ -86,6 +87,39 @@ func TestFailingEachCallOfAResumption(t *testing.T) {
 			if n <= leastPoints {
 				t.Errorf("the sweep has only %d points", n)
 			}
+		}
+	}
+}
+
+// A panic fails the stream's owner, who then takes its loans back and closes it. That must not panic again.
+func TestAWriteThatHasPanickedLeavesAStreamThatCloses(t *testing.T) {
+	for _, size := range []int{1000, LeastLoan} {
+		for _, call := range []string{"send", "mmap"} {
+			t.Run(fmt.Sprint(size, "/", call), func(t *testing.T) {
+				var armed atomic.Bool
+				veto := func(next string) error {
+					if next == call && armed.CompareAndSwap(true, false) {
+						panic("a test's panic")
+					}
+					return nil
+				}
+				from, to := buffer(t), buffer(t)
+				acceptor, offer := newHost(t, nil, nil).accept(t)
+				k := &talker{Stream: newHost(t, veto, nil).dial(t, offer, false), buffer: from}
+				l := &listener{Stream: acceptor, buffer: to}
+				await(t, "the socket", k.hasRoom)
+				armed.Store(true)
+				await(t, "the panic", func() (panicked bool, err error) {
+					defer task.Recover(func(error) { panicked = true })
+					_, err = k.say(size)
+					return false, err
+				})
+				await(t, "the acknowledgement of what has left", func() (bool, error) {
+					return k.socket.fd.Unacknowledged() == 0, l.listen()
+				})
+				k.ReclaimAll()
+				k.Close()
+			})
 		}
 	}
 }
