@@ -1,10 +1,12 @@
 package faults
 
 import (
+	"bytes"
 	"encoding/gob"
 	"errors"
 	"fmt"
 	"math"
+	"runtime/debug"
 	"time"
 
 	"keel/ncclnet"
@@ -35,7 +37,8 @@ func (v *victim) pass(call string) {
 	if now {
 		close(v.frozen)
 	}
-	if reached {
+	// The victims share their process's few workers. One that is in a worker's job freezes at its next call after that.
+	if reached && !bytes.Contains(debug.Stack(), []byte("worker.Pool.")) {
 		<-v.thawed
 	}
 }
