@@ -61,7 +61,7 @@ demo: lib host ## checked all-reduce and alltoall between processes, on the best
 demo-rxe: lib host ## the same on Soft-RoCE, in a VM
 	tests/rxe/vm 'NCCL_KEEL_TRANSPORT=verbs $(DEMO) ranks=2'
 
-bench: all host mpi-bench ## Keel beside NCCL's built-ins and Open MPI; BENCH='-rows REGEXP -rounds N' selects
+bench: all host nogpu mpi-bench ## Keel beside NCCL's built-ins and Open MPI; BENCH='-rows REGEXP -rounds N' selects
 	$(GO_BUILD) -o $(OUT)/bin/keel-compare ./tests/bench
 	NCCL_LIB=$(NCCL) $(OUT)/bin/keel-compare -build $(OUT) -out $(OUT)/out $(BENCH)
 
