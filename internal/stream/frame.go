@@ -13,6 +13,8 @@ const (
 	// After a payload of this size the next is likely large too, so only its header is
 	// staged and the kernel copies the rest into place.
 	directSize = 32 << 10
+	// From this size a payload calls for [Stream.expectBulk]. Those of an extra stream are parts of such a message.
+	bulkSize = 128 << 10
 	// A payload up to this size is copied behind its header, which costs less than a span of its own does in the kernel.
 	packedSize = 128
 )
@@ -120,7 +122,7 @@ type Reader struct {
 	to         sock.Span
 	spans      [2]sock.Span
 	headerSize int
-	// large says that the last payload was, and bulk that any has been.
+	// large says that the last payload was, and bulk that the stream has been told to expect bulk.
 	large, bulk bool
 	fill        Attempt
 }
@@ -138,7 +140,7 @@ func (r *Reader) Header(into []byte) bool {
 // Expect says where the payload of the last header goes.
 func (r *Reader) Expect(to sock.Span) {
 	r.to, r.large = to, to.Size >= directSize
-	if r.large && !r.bulk {
+	if !r.bulk && (to.Size >= bulkSize || r.large && r.stream.config.Extra) {
 		r.bulk = true
 		r.stream.expectBulk()
 	}

@@ -116,7 +116,8 @@ func (s *Stream) fallBack() {
 }
 
 // expectBulk suits the socket to large payloads. Having replied to the greeting, the kernel holds
-// back acknowledgements. That is good for small messages, but cost those of 256 KiB 30% on loopback.
+// back acknowledgements. On loopback that halves the latency of a message of 32 KiB, but costs a
+// stream of 256 KiB messages up to 30%.
 func (s *Stream) expectBulk() {
 	s.mu.Lock()
 	defer s.mu.Unlock()

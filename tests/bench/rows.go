@@ -103,6 +103,7 @@ func tcpRows() []row {
 	rows := []row{
 		versus("one-way latency, 64 B: median", loopback, "pingpong", "median_us", "µs", ratioAtMost(1.05)),
 		versus("one-way latency, 64 B: 99th percentile", loopback, "pingpong", "p99_us", "µs", ratioAtMost(1.25)),
+		versus("one-way latency, 32 KiB: median", loopback, "pingpong size=32K count=1000", "median_us", "µs", none),
 	}
 	for _, s := range []struct {
 		name  string
@@ -155,7 +156,7 @@ func ncclRows() (rows []row) {
 				r := versus(fmt.Sprintf("%s, %s, %s", op, wire.name, size.name), wire.rig, scenario, fmt.Sprint("us_at_", size.bytes), "µs", none)
 				r.keel.program = ncclOnKeel
 				r.base[0].program = ncclOnBuiltIn
-				rows = append(rows, r.atMostRounds(11))
+				rows = append(rows, r)
 			}
 		}
 	}
